@@ -1,0 +1,3 @@
+from tvm_ext.errors import Error
+
+__all__ = ["Error"]
