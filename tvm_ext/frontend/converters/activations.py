@@ -1,0 +1,127 @@
+"""Activation functions, written so that large inputs do not overflow and NaN stays NaN."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from tvm import relax
+
+from tvm_ext.errors import Error
+from tvm_ext.frontend import movement
+from tvm_ext.frontend.converters.ordering import arg_extreme, positions
+from tvm_ext.frontend.converters.registry import Node, converts
+from tvm_ext.frontend.converters.unary import expm1, log1p
+from tvm_ext.frontend.tensor import Tensor, binary, unary, where
+
+Formula = Callable[[Tensor, Node], Tensor]
+
+
+def _activation(op_type: str) -> Callable[[Formula], Formula]:
+    """Registers a formula that is evaluated in at least float32."""
+
+    def register(formula: Formula) -> Formula:
+        converts(op_type)(lambda node: formula(node[0].widened(), node).cast(node[0].dtype))
+        return formula
+
+    return register
+
+
+def _unit_clamp(x: Tensor) -> Tensor:
+    return binary("min", binary("max", x, 0), 1)
+
+
+@_activation("LeakyRelu")
+def leaky_relu(x: Tensor, node: Node) -> Tensor:
+    return where(x < 0, x * node.get("alpha", 0.01), x)
+
+
+@_activation("ThresholdedRelu")
+def thresholded_relu(x: Tensor, node: Node) -> Tensor:
+    return where(x > node.get("alpha", 1.0), x, 0)
+
+
+@_activation("Elu")
+def elu(x: Tensor, node: Node) -> Tensor:
+    return where(x < 0, expm1(x) * node.get("alpha", 1.0), x)
+
+
+@_activation("Selu")
+def selu(x: Tensor, node: Node) -> Tensor:
+    defaults = (1.6732, 1.0507) if node.opset < 6 else (1.6732631921768188, 1.0507010221481323)
+    alpha, gamma = node.get("alpha", defaults[0]), node.get("gamma", defaults[1])
+    return where(x < 0, expm1(x) * alpha, x) * gamma
+
+
+@_activation("Celu")
+def celu(x: Tensor, node: Node) -> Tensor:
+    alpha = node.get("alpha", 1.0)
+    return where(x < 0, expm1(x / alpha) * alpha, x)
+
+
+@_activation("HardSigmoid")
+def hard_sigmoid(x: Tensor, node: Node) -> Tensor:
+    return _unit_clamp(x * node.get("alpha", 0.2) + node.get("beta", 0.5))
+
+
+@_activation("HardSwish")
+def hard_swish(x: Tensor, node: Node) -> Tensor:
+    return x * _unit_clamp(x * (1 / 6) + 0.5)
+
+
+@_activation("Softplus")
+def softplus(x: Tensor, node: Node) -> Tensor:
+    return binary("max", x, 0) + log1p(unary("exp", -unary("abs", x)))
+
+
+@_activation("Mish")
+def mish(x: Tensor, node: Node) -> Tensor:
+    return x * unary("tanh", softplus(x, node))
+
+
+@_activation("Softsign")
+def softsign(x: Tensor, node: Node) -> Tensor:
+    return x / (unary("abs", x) + 1)
+
+
+@_activation("Gelu")
+def gelu(x: Tensor, node: Node) -> Tensor:
+    if node.choice("approximate", "none", "tanh") == "tanh":
+        gate = unary("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
+    else:
+        gate = unary("erf", x * math.sqrt(0.5))
+    return x * 0.5 * (gate + 1)
+
+
+@_activation("Shrink")
+def shrink(x: Tensor, node: Node) -> Tensor:
+    x = x if x.is_float else x.cast("float64")
+    threshold, bias = node.get("lambd", 0.5), node.get("bias", 0.0)
+    return where(x < -threshold, x + bias, where(x > threshold, x - bias, 0))
+
+
+@converts("Softmax", "LogSoftmax", "Hardmax")
+def softmax(node: Node) -> Tensor:
+    x = node[0]
+    axis = x.axis(node.get("axis", 1 if node.opset < 13 and x.rank > 1 else -1))
+    if x.size == 0:
+        return x
+    if node.opset < 13:
+        # These opsets normalise over the axis and every later one together.
+        x = movement.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+    if node.op_type == "Hardmax":
+        result = binary("equal", positions(x, axis), arg_extreme("max", x, axis))
+    else:
+        operator = relax.op.nn.softmax if node.op_type == "Softmax" else relax.op.nn.log_softmax
+        result = Tensor.emit(operator(x.widened().expr, axis))
+    return movement.reshape(result.cast(x.dtype), node[0].shape)
+
+
+@converts("Dropout", constant=(1, 2))
+def dropout(node: Node) -> list[Tensor]:
+    x = node[0]
+    if any(node.numbers(2, default=[False])) and any(node.numbers(1, default=[0.5])):
+        raise Error("training mode is not supported")
+    if not node.wants(1):
+        return [x]
+    kept = Tensor(np.ones((), x.dtype if node.opset < 10 else bool))
+    return [x, movement.broadcast(kept, x.shape)]

@@ -1,0 +1,146 @@
+"""Matrix products and Einsum."""
+
+import functools
+import math
+from collections import Counter
+
+import numpy as np
+from tvm import relax, te
+
+from tvm_ext.errors import Error
+from tvm_ext.frontend import movement
+from tvm_ext.frontend.converters.registry import Node, converts
+from tvm_ext.frontend.tensor import Tensor, reduce
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype != b.dtype or not a.rank or not b.rank or a.shape[-1] != b.shape[-min(2, b.rank)]:
+        raise Error(f"cannot multiply the matrices {a} and {b}")
+    try:
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise Error(f"the batch dimensions of {a} and {b} do not broadcast") from None
+    if a.size == 0 or b.size == 0:
+        columns = b.shape[-1:] if b.rank > 1 else ()
+        return movement.broadcast(a.like(0), batch + a.shape[-2:-1] + columns)
+    return Tensor.emit(relax.op.matmul(a.expr, b.expr))
+
+
+@converts("MatMul")
+def matrix_product(node: Node) -> Tensor:
+    return matmul(node[0], node[1])
+
+
+@converts("Gemm")
+def gemm(node: Node) -> Tensor:
+    a, b, c = node[0], node[1], node.optional(2)
+    if a.rank != 2 or b.rank != 2:
+        raise Error(f"needs two matrices, got {a} and {b}")
+    a = movement.transpose(a, (1, 0)) if node.get("transA") else a
+    b = movement.transpose(b, (1, 0)) if node.get("transB") else b
+    alpha, beta = node.get("alpha", 1.0), node.get("beta", 1.0)
+    product = matmul(a, b)
+    is_fractional = not a.is_float and not (alpha.is_integer() and beta.is_integer())
+    result = _scaled(product.cast("float64") if is_fractional else product, alpha)
+    # As in BLAS, C is not read when beta is zero.
+    if c is not None and beta != 0:
+        result += _scaled(c.cast("float64") if is_fractional else c, beta)
+        if result.shape != product.shape:
+            raise Error(f"C of {c} does not broadcast to the product, {product}")
+    return result.cast(a.dtype)
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
+Term = tuple[Tensor, list[str]]
+"""A tensor, and the label of each of its axes."""
+
+
+@converts("Einsum")
+def einsum(node: Node) -> Tensor:
+    equation = "".join(node.attributes["equation"].split())
+    left, arrow, right = equation.partition("->")
+    subscripts = left.split(",")
+    if len(subscripts) != len(node.inputs):
+        raise Error(f"{equation!r} does not fit {len(node.inputs)} operands")
+    terms = [(x, _labels(text, x.rank)) for x, text in zip(node.operands, subscripts, strict=True)]
+    uses = Counter(label for _, labels in terms for label in labels)
+    ellipsis = sorted((label for label in uses if not label.isalpha()), key=int)
+    if not arrow:
+        right = "..." + "".join(sorted(s for s, n in uses.items() if n == 1 and s.isalpha()))
+    before, dots, after = right.partition("...")
+    output = [*before, *(ellipsis if dots else []), *after]
+    if len(set(output)) < len(output) or not uses.keys() >= set(output):
+        raise Error(f"{equation!r} has an invalid output")
+
+    terms = [_diagonal(term) for term in terms]
+    result = terms[0]
+    for position in range(1, len(terms)):
+        later = (label for _, labels in terms[position + 1 :] for label in labels)
+        result = _contract(result, terms[position], {*output, *later})
+    return _arranged(_sum_out(result, set(output)), output)
+
+
+def _labels(subscript: str, rank: int) -> list[str]:
+    """Letters, and for the axes under an ellipsis their negative positions in it."""
+    before, dots, after = subscript.partition("...")
+    hidden = rank - len(before) - len(after)
+    if hidden < 0 or (hidden and not dots) or not all(map(str.isalpha, before + after)):
+        raise Error(f"{subscript!r} does not fit an operand of rank {rank}")
+    return [*before, *map(str, range(-hidden, 0)), *after]
+
+
+def _diagonal(term: Term) -> Term:
+    x, labels = term
+    sizes = dict(zip(labels, x.shape, strict=True))
+    if len(sizes) == x.rank:
+        return term
+    if tuple(sizes[label] for label in labels) != x.shape:
+        raise Error(f"axes of {x} with one label differ in size")
+
+    def diagonal(source: te.Tensor) -> te.Tensor:
+        return te.compute(
+            movement.int64s(list(sizes.values())),
+            lambda *index: source[tuple(index[list(sizes).index(label)] for label in labels)],
+            name="diagonal",
+        )
+
+    return Tensor.compute(diagonal, x), list(sizes)
+
+
+def _sum_out(term: Term, kept: set[str]) -> Term:
+    x, labels = term
+    axes = [axis for axis, label in enumerate(labels) if label not in kept]
+    total = reduce("sum", x.widened(), axes, keepdims=False).cast(x.dtype) if axes else x
+    return total, [label for label in labels if label in kept]
+
+
+def _arranged(term: Term, order: list[str]) -> Tensor:
+    return movement.transpose(term[0], [term[1].index(label) for label in order])
+
+
+def _contract(left: Term, right: Term, kept: set[str]) -> Term:
+    """Two terms as one batched matrix product, summed over the labels not in `kept`."""
+    left, right = _sum_out(left, kept | set(right[1])), _sum_out(right, kept | set(left[1]))
+    batch = [label for label in left[1] if label in right[1] and label in kept]
+    inner = [label for label in left[1] if label in right[1] and label not in kept]
+    rows = [label for label in left[1] if label not in right[1]]
+    columns = [label for label in right[1] if label not in left[1]]
+    sizes: dict[str, int] = {}
+    for x, labels in (left, right):
+        for label, size in zip(labels, x.shape, strict=True):
+            (sizes[label],) = np.broadcast_shapes((sizes.get(label, 1),), (size,))
+
+    def matrices(term: Term, first: list[str], second: list[str]) -> Tensor:
+        x = _arranged(term, batch + first + second)
+        leading = x.shape[: len(batch)]
+        x = movement.broadcast(x, (*leading, *(sizes[label] for label in first + second)))
+        merged = (math.prod(sizes[label] for label in group) for group in (first, second))
+        return movement.reshape(x, (*leading, *merged))
+
+    operands = (matrices(left, rows, inner), matrices(right, inner, columns))
+    product = functools.reduce(matmul if inner else Tensor.__mul__, operands)
+    labels = batch + rows + columns
+    return movement.reshape(product, [sizes[label] for label in labels]), labels

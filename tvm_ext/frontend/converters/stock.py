@@ -1,0 +1,9 @@
+"""The operators left to TVM's own converters, which ONNX's node tests show to be right."""
+
+from tvm_ext.frontend.converters.registry import CONVERTERS, Converter
+
+_STANDARD = ("GridSample", "MatMulInteger", "RoiAlign")
+_MICROSOFT = ("BiasGelu", "FastGelu", "MatMulInteger16")
+
+CONVERTERS.update({("", op_type): Converter(None) for op_type in _STANDARD})
+CONVERTERS.update({("com.microsoft", op_type): Converter(None) for op_type in _MICROSOFT})

@@ -1,0 +1,118 @@
+"""The geometry of the sliding windows of pooling and convolution."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tvm import te, tirx
+
+from tvm_ext.errors import Error
+from tvm_ext.frontend import movement
+from tvm_ext.frontend.converters.registry import Node
+from tvm_ext.frontend.tensor import Tensor, reduce
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Every field has one entry for each spatial axis: those after batch and channel."""
+
+    sizes: tuple[int, ...]
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: tuple[tuple[int, int], ...]
+    ceil_mode: bool = False
+
+    @staticmethod
+    def as_written(node: Node, kernel: Sequence[int]) -> "Windows":
+        """The windows over the first input, with the explicit pads only."""
+        sizes = node[0].shape[2:]
+        rank = len(sizes)
+        strides, dilations = (tuple(node.get(n) or [1] * rank) for n in ("strides", "dilations"))
+        pads = node.get("pads") or [0] * 2 * rank
+        if not rank or {len(kernel), len(strides), len(dilations), len(pads) / 2} != {rank}:
+            raise Error(f"the kernel, strides, dilations or pads do not fit {node[0]}")
+        if min(*kernel, *strides, *dilations) < 1 or min(pads) < 0:
+            raise Error("the kernel, strides and dilations must be positive, and no pad negative")
+        pairs = tuple(zip(pads[:rank], pads[rank:], strict=True))
+        return Windows(sizes, tuple(kernel), strides, dilations, pairs, bool(node.get("ceil_mode")))
+
+    @staticmethod
+    def of(node: Node, kernel: Sequence[int]) -> "Windows":
+        """The windows over the first input, with `auto_pad` applied."""
+        windows = Windows.as_written(node, kernel)
+        mode = auto_pad(node)
+        if mode != "NOTSET":
+            totals = [
+                0 if mode == "VALID" else max(0, (-(-size // stride) - 1) * stride + span - size)
+                for size, stride, span in zip(
+                    windows.sizes, windows.strides, windows.spans, strict=True
+                )
+            ]
+            windows = replace(windows, pads=tuple(split_padding(n, mode) for n in totals))
+        if min(windows.counts) < 0:
+            raise Error(f"the kernel {list(kernel)} is larger than {node[0]} with its padding")
+        return windows
+
+    @property
+    def spans(self) -> list[int]:
+        """The distance that one window covers."""
+        return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
+
+    @property
+    def counts(self) -> list[int]:
+        """The number of windows."""
+        counts = []
+        for size, span, stride, (before, after) in zip(
+            self.sizes, self.spans, self.strides, self.pads, strict=True
+        ):
+            slack = before + size + after - span
+            steps = -(-slack // stride) if self.ceil_mode else slack // stride
+            # Rounding up adds no window that would start beyond the data.
+            is_outside = self.ceil_mode and steps * stride >= before + size
+            counts.append(steps if is_outside else steps + 1)
+        return counts
+
+    def gather(self, x: Tensor, fill: float) -> Tensor:
+        """The windows of `x`, shaped (batch, channel, *counts, *kernel), padded with `fill`."""
+        rank = len(self.sizes)
+        shape = (*x.shape[:2], *self.counts, *self.kernel)
+        if x.size == 0 or 0 in shape:
+            return movement.broadcast(x.like(fill), shape)
+        widths = [
+            (before, max(0, (count - 1) * stride + span - size - before))
+            for size, span, stride, count, (before, _) in zip(
+                self.sizes, self.spans, self.strides, self.counts, self.pads, strict=True
+            )
+        ]
+
+        def windows(source: te.Tensor) -> te.Tensor:
+            def element(*index: tirx.Var) -> object:
+                spatial = (
+                    index[2 + i] * self.strides[i] + index[2 + rank + i] * self.dilations[i]
+                    for i in range(rank)
+                )
+                return source[(*index[:2], *spatial)]
+
+            return te.compute(movement.int64s(shape), element, name="windows")
+
+        return Tensor.compute(windows, movement.pad(x, [(0, 0), (0, 0), *widths], fill))
+
+    @property
+    def kernel_axes(self) -> range:
+        """The axes within a window, in the result of `gather`."""
+        return range(2 + len(self.sizes), 2 + 2 * len(self.sizes))
+
+    def reduce(self, name: str, x: Tensor, fill: float) -> Tensor:
+        return reduce(name, self.gather(x, fill), self.kernel_axes, keepdims=False)
+
+
+def auto_pad(node: Node) -> str:
+    if not node.get("auto_pad"):
+        return "NOTSET"
+    return node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+
+def split_padding(total: int, mode: str) -> tuple[int, int]:
+    """Halves `total`. SAME_UPPER puts an odd element at the end, the others at the start."""
+    half = total // 2
+    return (half, total - half) if mode == "SAME_UPPER" else (total - half, half)

@@ -1,0 +1,91 @@
+"""A checked ONNX model, ready to be converted for any input shapes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+import onnx
+
+from tvm_ext.errors import Error
+from tvm_ext.frontend import dtypes
+from tvm_ext.frontend.operations import Body, Parser
+from tvm_ext.frontend.reading import Source, describe, one_line, read_model
+from tvm_ext.signature import Dimension, TensorSpec
+
+if TYPE_CHECKING:
+    import tvm
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Shares nothing with the `ModelProto` it was read from, and never changes."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    shape_inputs: frozenset[str]
+    """The inputs whose values decide a shape, so that `to_relax` needs them."""
+    body: Body = field(repr=False)
+
+
+def load_graph(source: Source) -> Graph:
+    """Reads and checks a model from a path, bytes or a `ModelProto`, which is left unchanged."""
+    try:
+        return _load(source)
+    except Error as cause:
+        raise Error(f"{describe(source)}: {cause}") from None
+    except (ValueError, TypeError, KeyError, IndexError) as cause:
+        raise Error(f"{describe(source)}: invalid model: {one_line(cause)}") from cause
+
+
+def to_relax(
+    graph: Graph, shapes: Mapping[str, tuple[int, ...]], values: Mapping[str, np.ndarray]
+) -> "tvm.IRModule":
+    """The graph as a Relax module, for these input shapes and values of its `shape_inputs`.
+
+    `main` takes every input in order and returns a tuple of tensors that alias nothing.
+    """
+    from tvm_ext.frontend.importer import Importer
+
+    return Importer().convert(graph.body, graph.inputs, graph.outputs, shapes, values)
+
+
+def _load(source: Source) -> Graph:
+    file = read_model(source)
+    body = Parser(file).main_graph()
+    if not body.outputs:
+        raise Error("invalid graph: it has no outputs")
+
+    # These load TVM, which an unreadable file should not have to wait for.
+    from tvm_ext.frontend import shape_inputs, validation
+
+    validation.check_operators(body)
+    declared = file.model.graph
+    inputs = tuple(_spec(v, "input") for v in declared.input if v.name not in body.constants)
+    outputs = tuple(_spec(value, "output") for value in declared.output)
+    body = validation.in_running_order(body)
+    needed = shape_inputs.needed_at_import(body)
+    return Graph(inputs, outputs, frozenset(needed.intersection(body.inputs)), body)
+
+
+def _spec(value: onnx.ValueInfoProto, role: str) -> TensorSpec:
+    kind = value.type.WhichOneof("value")
+    if kind is None:
+        raise Error(f"{role} {value.name!r} has no type")
+    if kind != "tensor_type":
+        kind = kind.removesuffix("_type").replace("_", " ")
+        raise Error(f"{role} {value.name!r} is of {kind} type; only tensors are supported")
+    tensor = value.type.tensor_type
+    try:
+        dtype = dtypes.from_onnx(tensor.elem_type)
+    except Error as cause:
+        raise Error(f"{role} {value.name!r} has {cause}") from None
+    shape = tuple(map(_dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return TensorSpec(value.name, dtype, shape)
+
+
+def _dimension(dimension: onnx.TensorShapeProto.Dimension) -> Dimension:
+    if dimension.HasField("dim_value"):
+        return dimension.dim_value if dimension.dim_value >= 0 else None
+    # Some exporters write these for every unknown size, without meaning that they are equal.
+    return None if dimension.dim_param in ("", "?", "-1") else dimension.dim_param

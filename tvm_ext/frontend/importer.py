@@ -1,0 +1,124 @@
+"""Walks a graph and hands each node to its converter."""
+
+import threading
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+
+import numpy as np
+import tvm
+from tvm import relax, te
+from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, onnx_input
+
+from tvm_ext.errors import Error
+from tvm_ext.frontend import converters, schema_functions
+from tvm_ext.frontend.builder import Builder
+from tvm_ext.frontend.converters.registry import Node
+from tvm_ext.frontend.operations import Body, Operation
+from tvm_ext.frontend.reading import one_line
+from tvm_ext.frontend.tensor import Tensor
+from tvm_ext.signature import TensorSpec
+
+MAX_SHAPE_INPUT_ELEMENTS = 4096
+"""A larger input is data, and compiling anew for each of its values would be useless."""
+
+Scope = MutableMapping[str, Tensor]
+
+# TVM keeps the open block builders on one stack for the whole process.
+_BUILDING = threading.Lock()
+
+
+class _NodeError(Error):
+    """An error that already names its node."""
+
+
+class Importer(ONNXGraphImporter):
+    """TVM's importer with static shapes, constants held in NumPy, and our converters first."""
+
+    def __init__(self) -> None:
+        super().__init__(shape_dict={}, dtype_dict={})
+        self.bb = Builder()
+
+    def convert(
+        self,
+        body: Body,
+        inputs: Sequence[TensorSpec],
+        outputs: Sequence[TensorSpec],
+        shapes: Mapping[str, tuple[int, ...]],
+        values: Mapping[str, np.ndarray],
+    ) -> tvm.IRModule:
+        parameters = []
+        scope: Scope = {}
+        for position, spec in enumerate(inputs):
+            shape = [int(size) for size in shapes[spec.name]]
+            parameters.append(self._new_var(f"input{position}", shape, spec.dtype))
+            if spec.name in values and np.size(values[spec.name]) <= MAX_SHAPE_INPUT_ELEMENTS:
+                scope[spec.name] = Tensor(np.array(values[spec.name], spec.dtype))
+            else:
+                scope[spec.name] = Tensor(parameters[-1])
+        labels = {name: op.label for op in body.operations for name in op.outputs}
+
+        with _BUILDING, self.bb.function("main", parameters, {"num_input": len(parameters)}):
+            with self.bb.dataflow():
+                results: list[relax.Expr] = []
+                for spec, tensor in zip(outputs, self._run(body, scope), strict=True):
+                    if tensor.dtype != spec.dtype:
+                        raise Error(
+                            f"invalid graph: output {spec.name!r} is declared as {spec.dtype} "
+                            f"but computed as {tensor.dtype}"
+                        )
+                    with self.bb.converting(labels.get(spec.name, spec.name)):
+                        results.append(self._fresh(tensor.expr, results))
+                result = self.bb.emit_output(relax.Tuple(results))
+            self.bb.emit_func_output(result)
+        return self.bb.get()
+
+    def _fresh(self, value: relax.Expr, returned: list[relax.Expr]) -> relax.Expr:
+        if isinstance(value, relax.DataflowVar) and not any(map(value.same_as, returned)):
+            return value
+        return self.bb.emit_te(copy, value)
+
+    def _run(self, body: Body, outer: Scope, label: str | None = None) -> list[Tensor]:
+        """The outputs of `body`. Its bindings belong to `label`, or else each to its own node."""
+        scope = ChainMap({name: Tensor(array) for name, array in body.constants.items()}, outer)
+        for operation in body.operations:
+            try:
+                with self.bb.converting(label or operation.label), np.errstate(all="ignore"):
+                    results = self._convert_node(operation, scope, label)
+                if any(operation.outputs[len(results) :]):
+                    raise Error(f"only {len(results)} of its outputs can be computed")
+            except _NodeError:
+                raise
+            except Error as cause:
+                raise _NodeError(f"{operation}: {one_line(cause)}") from None
+            except Exception as cause:  # TVM reports operands that do not fit in many ways.
+                detail = one_line(cause) or type(cause).__name__
+                raise _NodeError(f"{operation} cannot be converted: {detail}") from cause
+            scope.update(zip(operation.outputs, results, strict=False))
+        return [scope[name] for name in body.outputs]
+
+    def _convert_node(self, operation: Operation, scope: Scope, label: str | None) -> list[Tensor]:
+        node = Node(operation, [scope[name] if name else None for name in operation.inputs])
+        if converter := converters.find(operation):
+            if converter.convert is None:
+                return self._convert_with_tvm(node)
+            result = converter.convert(node)
+            return [result] if isinstance(result, Tensor) else list(result)
+        if operation.op_type == "If":
+            branch = "then_branch" if node.constant(0).item() else "else_branch"
+            return self._run(node.attributes[branch], scope, label)
+        if not schema_functions.can_expand(operation):
+            raise Error("the operator is not supported")
+        body = schema_functions.expand(operation, node.inputs)
+        results = iter(self._run(body, scope, label or operation.label))
+        return [next(results) if name else Tensor(np.empty(0)) for name in operation.outputs]
+
+    def _convert_with_tvm(self, node: Node) -> list[Tensor]:
+        operation = node.operation
+        operands = onnx_input(None if tensor is None else tensor.expr for tensor in node.inputs)
+        attributes = self._parse_attr(operation.header.attribute)
+        result = self._convert_operator(operation.op_type, operands, attributes, operation.opset)
+        return [Tensor.emit(result)]
+
+
+def copy(source: te.Tensor) -> te.Tensor:
+    return te.compute(source.shape, lambda *index: source[index], name="copy")
