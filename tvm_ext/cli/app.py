@@ -1,0 +1,105 @@
+"""The commands and their flags.
+
+Each command imports its work when it is called, so that `--help` need not load TVM or NumPy.
+"""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tvm_ext.errors import Error
+
+app = typer.Typer(
+    help="Compile ONNX models with Apache TVM to fast code, with no tuning.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX model.")]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="INPUTS",
+        help="FILE.npz, or NAME=FILE.npy for each input. With none, the inputs are random.",
+    ),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        metavar="NAME=SHAPE",
+        help="The shape of a random input, such as input_ids=1x128. May be repeated. "
+        "Dimensions of the same name follow it, and other dynamic dimensions are 1.",
+    ),
+]
+Target = Annotated[
+    str, typer.Option("--target", metavar="TARGET", help="llvm for this CPU, or a TVM target.")
+]
+Threads = Annotated[
+    int | None,
+    typer.Option("--threads", metavar="N", min=1, help="CPU threads. Default: the physical cores."),
+]
+Output = Annotated[
+    Path | None, typer.Option("--output", metavar="FILE.npz", help="Save the outputs here.")
+]
+
+
+@app.command()
+def demo(target: Target = "llvm", threads: Threads = None) -> None:
+    """Compile a built-in graph, check it against NumPy and time it."""
+    from tvm_ext.cli.demo import show_demo
+
+    show_demo(target, threads)
+
+
+@app.command()
+def run(
+    model: ModelPath,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    output: Output = None,
+    target: Target = "llvm",
+    threads: Threads = None,
+) -> None:
+    """Compile a model, run it once and summarise its outputs."""
+    from tvm_ext.cli.run import run_model
+
+    run_model(model, inputs or [], shapes or [], output, target, threads)
+
+
+@app.command()
+def bench(
+    model: ModelPath,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    target: Target = "llvm",
+    threads: Threads = None,
+) -> None:
+    """Time a model, beside onnxruntime if that is installed."""
+    from tvm_ext.cli.bench import bench_model
+
+    bench_model(model, inputs or [], shapes or [], target, threads)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line and return its status: 1 for bad input, 2 for bad usage."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        return app(arguments, prog_name="tvm-ext", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        return _fail(error.format_message(), status=2)
+    except Error as error:
+        return _fail(str(error), status=1)
+    except MemoryError as error:
+        return _fail(f"out of memory: {error}", status=1)
+
+
+def _fail(message: str, status: int) -> int:
+    from tvm_ext.cli.display import note
+
+    note("error: " + " ".join(line.strip() for line in message.splitlines()))
+    return status

@@ -1,0 +1,76 @@
+"""`tvm-ext bench`."""
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from tvm_ext.cli.display import counted, format_time, note, progress, say, show_table
+from tvm_ext.cli.first_run import Arrays, compile_and_run
+from tvm_ext.cli.measure import largest_difference, median_times
+from tvm_ext.runtime.threads import physical_cores
+
+OURS, PEER = "tvm-ext", "onnxruntime"
+_LOG_ONLY_FATAL_ERRORS = 4
+
+
+def bench_model(
+    path: Path,
+    input_arguments: Sequence[str],
+    shape_arguments: Sequence[str],
+    target: str,
+    threads: int | None,
+) -> None:
+    threads = threads or physical_cores()
+    first = compile_and_run(path, input_arguments, shape_arguments, target, threads)
+    # onnxruntime converts nothing, and neither engine should be timed on a conversion.
+    inputs = {
+        spec.name: np.asarray(first.inputs[spec.name], spec.dtype, order="C")
+        for spec in first.input_specs
+    }
+    calls: dict[str, Callable[[], object]] = {OURS: lambda: first.run(inputs)}
+    expected = []
+    try:
+        with progress(f"Loading the model in {PEER}"):
+            run_peer = _onnxruntime_call(path, inputs, list(first.outputs), threads)
+            expected = run_peer()
+        calls[PEER] = run_peer
+    except ImportError:
+        note(f"{PEER} is not installed, so there is nothing to compare with")
+    except Exception as error:  # Its errors share no base class.
+        note(f"{PEER} cannot run this model: {' '.join(str(error).split())}")
+
+    with progress("Timing"):
+        times = median_times(calls)
+    heading = f"median on {counted(threads, 'thread')}"
+    rows = [(name, format_time(seconds)) for name, seconds in times.items()]
+    show_table(("engine", heading), rows, numeric=[heading])
+    if PEER in times:
+        differences = map(largest_difference, first.outputs.values(), expected)
+        difference, name = max(zip(differences, first.outputs, strict=True))
+        say(f"{OURS} runs at {times[PEER] / times[OURS]:.2f}x the speed of {PEER} on the CPU")
+        say(f"Largest difference: {difference:.3g}" + (f", in {name}" if difference else ""))
+
+
+def _onnxruntime_call(
+    path: Path, inputs: Arrays, output_names: list[str], threads: int
+) -> Callable[[], list[np.ndarray]]:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _LOG_ONLY_FATAL_ERRORS
+    file_format = onnx.serialization.registry.get_format_from_file_extension(path.suffix)
+    is_binary = file_format in (None, "protobuf")
+    source = str(path) if is_binary else _from_text(path).SerializeToString()
+    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    return lambda: session.run(output_names, inputs)
+
+
+def _from_text(path: Path) -> onnx.ModelProto:
+    with warnings.catch_warnings(action="ignore"):  # onnx calls its own text syntax experimental.
+        return onnx.load(path)
