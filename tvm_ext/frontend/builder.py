@@ -1,6 +1,7 @@
 """A block builder that marks each binding with the ONNX node that it came from."""
 
 import itertools
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,6 +10,8 @@ import tvm
 from tvm import relax
 
 _current: ContextVar["Builder"] = ContextVar("builder")
+# TVM keeps the builders with an open function on one stack for the whole process.
+_BUILDING = threading.Lock()
 
 
 class Builder(relax.BlockBuilder):
@@ -21,6 +24,16 @@ class Builder(relax.BlockBuilder):
     def active() -> "Builder":
         """The builder of the node that is being converted."""
         return _current.get()
+
+    @contextmanager
+    def main(self, parameters: list[relax.Var]) -> Iterator[None]:
+        """Opens the function `main`."""
+        with _BUILDING, self.function("main", parameters, {"num_input": len(parameters)}):
+            try:
+                yield
+            except BaseException:
+                self._end_block()  # TVM prints a warning about a block that is left open.
+                raise
 
     @contextmanager
     def converting(self, label: str) -> Iterator[None]:

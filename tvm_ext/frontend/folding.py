@@ -39,6 +39,7 @@ _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "min": np.minimum,
     "mod": np.mod,
     "remainder": np.mod,
+    "subtract": np.subtract,
 }
 _LOGICAL = {
     "logical_and": np.logical_and,

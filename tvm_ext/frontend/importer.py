@@ -1,6 +1,5 @@
 """Walks a graph and hands each node to its converter."""
 
-import threading
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 
@@ -22,9 +21,6 @@ MAX_SHAPE_INPUT_ELEMENTS = 4096
 """A larger input is data, and compiling anew for each of its values would be useless."""
 
 Scope = MutableMapping[str, Tensor]
-
-# TVM keeps the open block builders on one stack for the whole process.
-_BUILDING = threading.Lock()
 
 
 class _NodeError(Error):
@@ -57,7 +53,7 @@ class Importer(ONNXGraphImporter):
                 scope[spec.name] = Tensor(parameters[-1])
         labels = {name: op.label for op in body.operations for name in op.outputs}
 
-        with _BUILDING, self.bb.function("main", parameters, {"num_input": len(parameters)}):
+        with self.bb.main(parameters):
             with self.bb.dataflow():
                 results: list[relax.Expr] = []
                 for spec, tensor in zip(outputs, self._run(body, scope), strict=True):

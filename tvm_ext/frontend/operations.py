@@ -14,6 +14,8 @@ from tvm_ext.frontend.reading import ModelFile
 
 MAX_FUNCTION_DEPTH = 100
 
+_call_numbers = itertools.count()
+
 
 @dataclass(frozen=True)
 class Operation:
@@ -28,6 +30,10 @@ class Operation:
     attributes: Mapping[str, Any]
     header: onnx.NodeProto
     """The node without its tensors and subgraphs, for ONNX's checker and function builders."""
+
+    @property
+    def has_whole_header(self) -> bool:
+        return len(self.header.attribute) == len(self.attributes)
 
     @property
     def subgraphs(self) -> list["Body"]:
@@ -178,7 +184,7 @@ class Parser:
             raise Error(f"node {label!r} has more inputs or outputs than {function.name!r}")
         actual = dict(itertools.zip_longest(function.input, call.input, fillvalue=""))
         # No name in a model holds a NUL, so this keeps the function's own names apart.
-        prefix = f"\0{next(self._node_numbers)}:{call.output[:1]}:"
+        prefix = f"\0{next(_call_numbers)}:"
         scope = replace(
             outer,
             opsets={**outer.opsets, **_opsets(function.opset_import)},

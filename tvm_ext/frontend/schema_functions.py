@@ -21,7 +21,7 @@ CONSTANT_OPERANDS = {
 """The inputs that decide a shape inside the function's body."""
 
 # Their bodies need random numbers, sequences or loops.
-_UNSUPPORTED_BODIES = frozenset({"Bernoulli", "LinearAttention", "SequenceMap"})
+_UNSUPPORTED_BODIES = frozenset({"Bernoulli", "LinearAttention", "LogCumSumExp", "SequenceMap"})
 
 
 def find_schema(operation: Operation) -> onnx.defs.OpSchema | None:
@@ -35,6 +35,8 @@ def can_expand(operation: Operation) -> bool:
     schema = find_schema(operation)
     if schema is None or operation.op_type in _UNSUPPORTED_BODIES:
         return False
+    if not operation.has_whole_header:
+        return False  # The body would be built without the attributes that the header lacks.
     return bool(_fixed_versions(schema) or _typed_versions(schema))
 
 

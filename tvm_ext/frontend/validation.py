@@ -54,7 +54,7 @@ def _check_schema(operation: Operation) -> None:
     if schema is None:
         raise Error(f"invalid graph: {operation} does not exist in opset {operation.opset}")
     # The header lacks tensors and subgraphs, and the checker refuses what is merely deprecated.
-    if schema.deprecated or len(operation.header.attribute) < len(operation.attributes):
+    if schema.deprecated or not operation.has_whole_header:
         return
     context = onnx.checker.C.CheckerContext()
     context.ir_version = onnx.IR_VERSION

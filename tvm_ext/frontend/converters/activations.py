@@ -11,7 +11,7 @@ from tvm_ext.frontend import movement
 from tvm_ext.frontend.converters.ordering import arg_extreme, positions
 from tvm_ext.frontend.converters.registry import Node, converts
 from tvm_ext.frontend.converters.unary import expm1, log1p
-from tvm_ext.frontend.tensor import Tensor, binary, unary, where
+from tvm_ext.frontend.tensor import Tensor, binary, reduce, unary, where
 
 Formula = Callable[[Tensor, Node], Tensor]
 
@@ -110,10 +110,20 @@ def softmax(node: Node) -> Tensor:
         x = movement.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
     if node.op_type == "Hardmax":
         result = binary("equal", positions(x, axis), arg_extreme("max", x, axis))
+    elif node.op_type == "LogSoftmax":
+        result = _log_softmax(x.widened(), axis)
     else:
-        operator = relax.op.nn.softmax if node.op_type == "Softmax" else relax.op.nn.log_softmax
-        result = Tensor.emit(operator(x.widened().expr, axis))
+        result = Tensor.emit(relax.op.nn.softmax(x.widened().expr, axis))
     return movement.reshape(result.cast(x.dtype), node[0].shape)
+
+
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """The peak's term of 1 stays out of the sum, where it would round the small terms away."""
+    shifted = x - reduce("max", x, [axis])
+    is_peak = binary("equal", shifted, 0)
+    others = reduce("sum", where(is_peak, x.like(0), unary("exp", shifted)), [axis])
+    ties = reduce("sum", is_peak.cast(x.dtype), [axis]) - 1
+    return shifted - log1p(others + ties)
 
 
 @converts("Dropout", constant=(1, 2))

@@ -1,6 +1,5 @@
 """Matrix products and Einsum."""
 
-import functools
 import math
 from collections import Counter
 
@@ -34,9 +33,10 @@ def matrix_product(node: Node) -> Tensor:
 @converts("Gemm")
 def gemm(node: Node) -> Tensor:
     a, b, c = node[0], node[1], node.optional(2)
-    if a.rank != 2 or b.rank != 2:
+    if b.rank != 2 or (a.rank != 2 and node.opset < 29):
         raise Error(f"needs two matrices, got {a} and {b}")
-    a = movement.transpose(a, (1, 0)) if node.get("transA") else a
+    if node.get("transA") and a.rank > 1:
+        a = movement.transpose(a, (*range(a.rank - 2), -1, -2))
     b = movement.transpose(b, (1, 0)) if node.get("transB") else b
     alpha, beta = node.get("alpha", 1.0), node.get("beta", 1.0)
     product = matmul(a, b)
@@ -141,6 +141,6 @@ def _contract(left: Term, right: Term, kept: set[str]) -> Term:
         return movement.reshape(x, (*leading, *merged))
 
     operands = (matrices(left, rows, inner), matrices(right, inner, columns))
-    product = functools.reduce(matmul if inner else Tensor.__mul__, operands)
+    product = matmul(*operands) if inner else operands[0] * operands[1]
     labels = batch + rows + columns
     return movement.reshape(product, [sizes[label] for label in labels]), labels

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from tvm_ext.errors import Error
 from tvm_ext.frontend import folding, movement
 from tvm_ext.frontend.converters.ordering import matches
 from tvm_ext.frontend.converters.registry import Node, converts
@@ -47,7 +48,11 @@ def average_pool(node: Node) -> Tensor:
     for axis, (before, after) in enumerate(windows.pads):
         starts = np.arange(windows.counts[axis]) * windows.strides[axis] - before
         taps = starts[:, None] + np.arange(windows.kernel[axis]) * windows.dilations[axis]
-        # What `ceil_mode` adds beyond the pads never counts.
+        # What `ceil_mode` adds beyond the pads never counts, as in PyTorch. Dilated windows have
+        # no such precedent, and ONNX's own tests count it where onnxruntime does not.
+        overhangs = (taps >= windows.sizes[axis] + after).any()
+        if node.get("count_include_pad") and overhangs and windows.dilations[axis] > 1:
+            raise Error("count_include_pad is ambiguous with both dilations and ceil_mode")
         low, high = (-before, after) if node.get("count_include_pad") else (0, 0)
         counted = ((taps >= low) & (taps < windows.sizes[axis] + high)).sum(axis=1)
         divisor = np.multiply.outer(divisor, counted[:1] if len(set(counted)) == 1 else counted)
