@@ -114,6 +114,11 @@ def test_half_precision_statistics_do_not_overflow(check):
     check("RMSNormalization", x, ones, opset=23, want=np.sign(x))
 
 
+def test_bfloat16(check):
+    x = np.array([1.5, -2], "bfloat16")
+    check("Mul", x, x, want=x * x)
+
+
 def test_other_norms(check, random):
     x, scale, bias = random(2, 5, 3, 2), random(5), random(5)
     check("InstanceNormalization", x, scale, bias)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import tvm
 from tvm import relax
@@ -99,6 +100,44 @@ def test_a_recursive_function_is_refused():
 
 def test_an_operator_defined_by_its_schema(check, random):
     check("CenterCropPad", random(5, 2), np.array([2, 5]))
+
+
+def test_an_operator_whose_body_would_lose_a_subgraph_is_refused(parse):
+    model = parse("""g (float[1,1,2,2] x) => (float[] y) {
+        y = ai.onnx.preview.FlexAttention<score_mod = m (float[] s) => (float[] t) { t = Neg(s) }>(
+            x, x, x)
+    }""")
+    model.opset_import.add(domain="ai.onnx.preview", version=1)
+    with pytest.raises(Error, match=r"unsupported operators: ai\.onnx\.preview\.FlexAttention"):
+        load_graph(model)
+
+
+@pytest.mark.parametrize("summed_axis", [0, 1])
+def test_a_spelled_out_log_softmax(parse, run, summed_axis):
+    """It keeps tiny log-probabilities, and a look-alike over another axis is left as written."""
+    model = parse(f"""g (float[2,2] x) => (float[] y)
+        <int64[1] row = {{1}}, int64[1] summed = {{{summed_axis}}}> {{
+        peak = ReduceMax(x, row)
+        shifted = Sub(x, peak)
+        power = Exp(shifted)
+        total = ReduceSum(power, summed)
+        logarithm = Log(total)
+        y = Sub(shifted, logarithm)
+    }}""")
+    x = np.array([[0, -18], [0, -1]], np.float64)
+    want = x - np.logaddexp.reduce(x, summed_axis, keepdims=True)
+    (got,) = run(model, x=x.astype(np.float32))
+    np.testing.assert_allclose(got, want, rtol=1e-5, atol=0 if summed_axis else 1e-6)
+
+
+def test_microsoft_operators_go_to_tvm(parse, run):
+    model = parse("""g (float[2,3] x) => (float[] y, float[] z) <float[3] b = {1, -2, -9}> {
+        y = com.microsoft.BiasGelu(x, b)
+        z = com.microsoft.FastGelu(x, b)
+    }""")
+    model.opset_import.add(domain="com.microsoft", version=1)
+    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": X})
+    np.testing.assert_allclose(run(model, x=X), expected, rtol=1e-5, atol=1e-5)
 
 
 def test_if_takes_the_branch_of_each_shape(parse, convert):

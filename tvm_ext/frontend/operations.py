@@ -32,6 +32,11 @@ class Operation:
     """The node without its tensors and subgraphs, for ONNX's checker and function builders."""
 
     @property
+    def qualified_type(self) -> str:
+        """The operator's name, after its domain unless that is the standard one."""
+        return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
+
+    @property
     def has_whole_header(self) -> bool:
         return len(self.header.attribute) == len(self.attributes)
 

@@ -24,8 +24,7 @@ def check_operators(body: Body) -> None:
                 f"{onnx.defs.onnx_opset_version()}"
             )
         if not _is_supported(operation):
-            name = ".".join(filter(None, (operation.domain, operation.op_type)))
-            unsupported[name].append(operation.label)
+            unsupported[operation.qualified_type].append(operation.label)
     if unsupported:
         listed = (f"{one_line(name)} ({_list(labels)})" for name, labels in unsupported.items())
         raise Error(f"unsupported operators: {'; '.join(listed)}")

@@ -17,6 +17,12 @@ from tvm_ext.frontend.converters import (  # noqa: F401
     stock,
     unary,
 )
-from tvm_ext.frontend.converters.registry import CONVERTERS, find
+from tvm_ext.frontend.converters.registry import CONVERTERS, Converter
+from tvm_ext.frontend.operations import Operation
 
-__all__ = ["CONVERTERS", "find"]
+
+def find(operation: Operation) -> Converter | None:
+    converter = CONVERTERS.get((operation.domain, operation.op_type))
+    if converter is None and broadcasting.is_in_table(operation):
+        return Converter(broadcasting.table_operator)
+    return converter

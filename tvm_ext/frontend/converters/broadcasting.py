@@ -9,6 +9,7 @@ from tvm_ext import relay_ops
 from tvm_ext.errors import Error
 from tvm_ext.frontend import movement
 from tvm_ext.frontend.converters.registry import Node, converts
+from tvm_ext.frontend.operations import Operation
 from tvm_ext.frontend.tensor import Tensor, binary, known, where
 
 _VARIADIC = {
@@ -17,16 +18,21 @@ _VARIADIC = {
     "Max": ("max", relay_ops.max_n),
     "Min": ("min", relay_ops.min_n),
 }
-_IN_TABLE = {form.op_type for operator in relay_ops.TABLE.values() for form in operator.onnx}
 
 
-@converts(*sorted(_IN_TABLE - {*_VARIADIC, "Where"}))
+def is_in_table(operation: Operation) -> bool:
+    """Asked for each node, because users may add to the table at any time."""
+    forms = (form for operator in relay_ops.TABLE.values() for form in operator.onnx)
+    return any(form.op_type == operation.qualified_type for form in forms)
+
+
 def table_operator(node: Node) -> Tensor:
-    operator = relay_ops.for_onnx(node.op_type, node.attributes)
+    operator = relay_ops.for_onnx(node.operation.qualified_type, node.attributes)
     if operator is None:
         raise Error(f"the attributes {node.attributes} are not supported")
-    if len(node.inputs) != 2:
-        return Tensor.emit(operator(*(operand.expr for operand in node.operands)))
+    options = {name: node.get(name) for name in operator.attributes if name in node.attributes}
+    if len(node.inputs) != 2 or options:
+        return Tensor.emit(operator(*(operand.expr for operand in node.operands), **options))
     x, y = node.operands
     if node.opset < 7 and node.get("broadcast") and "axis" in node.attributes and y.size != 1:
         axis = x.axis(node.get("axis"))

@@ -93,10 +93,6 @@ CONVERTERS: dict[tuple[str, str], Converter] = {}
 """By domain and operator type. The standard domain is the empty string."""
 
 
-def find(operation: Operation) -> Converter | None:
-    return CONVERTERS.get((operation.domain, operation.op_type))
-
-
 def converts(
     *op_types: str, constant: tuple[int, ...] = (), type_only: tuple[int, ...] = ()
 ) -> Callable[[_Function], _Function]:
