@@ -1,0 +1,72 @@
+"""Time tvm-ext beside its peers, and print Markdown tables."""
+
+import argparse
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.engines import PEERS
+from benchmarks.harness import Harness
+from benchmarks.report import describe_machine
+from benchmarks.suites import broadcast, graphs, models, scaling
+
+SUITES = {
+    "models": models.run,
+    "workloads": graphs.run_workloads,
+    "unseen": graphs.run_unseen,
+    "broadcast": broadcast.run,
+    "scaling": scaling.run,
+}
+ENGINES = ("tvm-ext", *PEERS, "stock-tvm")
+
+
+def _engines(text: str) -> list[str]:
+    names = text.lower().split(",")
+    if unknown := [name for name in names if name not in ENGINES]:
+        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(ENGINES)}")
+    return names
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("suites", nargs="+", choices=SUITES, metavar="SUITE", help=", ".join(SUITES))
+    add("--only", type=_pattern, default="", metavar="REGEX", help="cases whose names match")
+    add("--engines", type=_engines, default=ENGINES, metavar="A,B", help=", ".join(ENGINES))
+    add("--threads", type=_positive, default=2, metavar="N", help="default: 2")
+    add("--rounds", type=_positive, default=5, metavar="N", help="default: 5")
+    options = parser.parse_args()
+
+    print(describe_machine(options.threads, options.rounds), flush=True)
+    status = 0
+    for suite in options.suites:
+        with (
+            tempfile.TemporaryDirectory(prefix="tvm-ext-benchmarks-") as scratch,
+            Harness(
+                options.engines, options.only, options.threads, options.rounds, Path(scratch)
+            ) as harness,
+        ):
+            sections = [f"## {suite}", *SUITES[suite](harness)]
+            if harness.notes:
+                sections.append("\n".join(f"- {note}" for note in harness.notes))
+            print("\n" + "\n\n".join(filter(None, sections)), flush=True)
+            status |= harness.own_engine_failed
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

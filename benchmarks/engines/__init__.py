@@ -1,0 +1,38 @@
+"""The engines under test. Each is imported only in its own process."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from benchmarks.case import Case
+
+PEERS = ("onnxruntime", "openvino", "inductor", "xla")
+FLOOR = "copy"
+
+_ENTRY_POINTS = {
+    "tvm-ext": ("ours", "prepare"),
+    "static": ("relax_broadcast", "prepare_static"),
+    "symbolic": ("relax_broadcast", "prepare_symbolic"),
+    "stock-tvm": ("stock_tvm", "prepare"),
+    "onnxruntime": ("onnxruntime", "prepare"),
+    "openvino": ("openvino", "prepare"),
+    "inductor": ("inductor", "prepare"),
+    "xla": ("xla", "prepare"),
+    FLOOR: ("parallel_copy", "prepare"),
+}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """`run` computes the case's outputs from its inputs, and is all that gets timed."""
+
+    run: Callable[[], Sequence[np.ndarray]]
+    launches: int | None = None
+
+
+def load(engine: str) -> Callable[[Case, int], Prepared]:
+    """Import the engine, so that compile times leave its imports out."""
+    module, function = _ENTRY_POINTS[engine]
+    return getattr(importlib.import_module(f"{__name__}.{module}"), function)

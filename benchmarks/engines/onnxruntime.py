@@ -1,0 +1,17 @@
+"""onnxruntime's CPU provider, with all its graph optimisations."""
+
+import os
+
+from benchmarks.case import Case
+from benchmarks.engines import Prepared
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import onnxruntime
+
+
+def prepare(case: Case, threads: int) -> Prepared:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(case.path, options, providers=["CPUExecutionProvider"])
+    return Prepared(lambda: session.run(None, case.inputs))

@@ -1,0 +1,11 @@
+"""tvm-ext, through its public interface."""
+
+from benchmarks.case import Case
+from benchmarks.engines import Prepared
+from tvm_ext import compile as compile_model
+
+
+def prepare(case: Case, threads: int) -> Prepared:
+    shapes = {name: array.shape for name, array in case.inputs.items()}
+    model = compile_model(case.path, shapes=shapes, threads=threads)
+    return Prepared(lambda: list(model.run(case.inputs).values()), len(model.kernels))

@@ -1,0 +1,126 @@
+"""The method that every suite shares: check the outputs, then time the engines in turns."""
+
+import re
+import statistics
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import engines
+from benchmarks.case import TOLERANCE, Case, relative_error
+from benchmarks.worker import EngineFailed, EngineMissing, Worker
+
+
+@dataclass
+class Result:
+    """One engine on one case. With a `problem` (skipped, failed or wrong) it has no times."""
+
+    problem: str | None = None
+    compile_seconds: float | None = None
+    launches: int | None = None
+    error: float | None = None
+    round_medians: list[float] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float | None:
+        if self.problem or not self.round_medians:
+            return None
+        return statistics.median(self.round_medians)
+
+
+class Harness:
+    """Keeps one process per engine for the length of a suite."""
+
+    def __init__(
+        self,
+        chosen: Collection[str],
+        only: re.Pattern[str],
+        threads: int,
+        rounds: int,
+        scratch: Path,
+    ) -> None:
+        self.scratch = scratch
+        self.notes: list[str] = []
+        self.own_engine_failed = False
+        self._chosen = chosen
+        self._only = only
+        self._threads = threads
+        self._rounds = rounds
+        self._workers: dict[str, Worker] = {}
+
+    def __enter__(self) -> "Harness":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for worker in self._workers.values():
+            worker.close()
+
+    def wants(self, case_name: str) -> bool:
+        return bool(self._only.search(case_name))
+
+    def chosen(self, *names: str) -> list[str]:
+        return [name for name in names if name in self._chosen]
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def check(self, case: Case, names: Sequence[str]) -> dict[str, Result]:
+        """Compile the case on each engine, and compare its first result with onnxruntime's."""
+        print(f"{case.name} ...", file=sys.stderr, flush=True)
+        expected = self._expected(case)
+        results = {name: Result() for name in names}
+        for name, result in results.items():
+            with self._recording_problems(case, name, result):
+                first = self._worker(name).prepare(case)
+                result.compile_seconds, result.launches = first.seconds, first.launches
+                if expected is not None and name != engines.FLOOR:
+                    result.error = relative_error(first.outputs, expected)
+                    if result.error > TOLERANCE:
+                        self._reject(case, name, result, "wrong", f"error {result.error:.1e}")
+        return results
+
+    def measure(self, case: Case, names: Sequence[str]) -> dict[str, Result]:
+        """Check the case, then time it in rounds, each led by a different engine."""
+        results = self.check(case, names)
+        order = list(names)
+        for _ in range(self._rounds):
+            for name in order:
+                if not results[name].problem:
+                    with self._recording_problems(case, name, results[name]):
+                        results[name].round_medians.append(self._workers[name].time_round())
+            order = order[1:] + order[:1]
+        return results
+
+    def _worker(self, name: str) -> Worker:
+        if name not in self._workers or not self._workers[name].is_alive:
+            self._workers[name] = Worker(name, self._threads, self.scratch)
+        return self._workers[name]
+
+    def _expected(self, case: Case) -> list[np.ndarray] | None:
+        try:
+            return self._worker("onnxruntime").prepare(case).outputs
+        except EngineMissing as error:
+            self.note(f"Outputs are unchecked: {error}.")
+        except EngineFailed as error:
+            self.note(f"{case.name} is unchecked, since onnxruntime failed: {error}")
+        return None
+
+    @contextmanager
+    def _recording_problems(self, case: Case, name: str, result: Result) -> Iterator[None]:
+        try:
+            yield
+        except EngineMissing as error:
+            result.problem = "skipped"
+            self.note(f"{name} skipped: {error}.")
+        except EngineFailed as error:
+            self._reject(case, name, result, "failed", str(error))
+
+    def _reject(self, case: Case, name: str, result: Result, problem: str, detail: str) -> None:
+        result.problem, result.compile_seconds = problem, None
+        self.note(f"{name} {problem} on {case.name}: {detail}")
+        self.own_engine_failed |= name not in (*engines.PEERS, "stock-tvm")

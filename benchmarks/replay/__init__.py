@@ -1,0 +1,1 @@
+"""ONNX graphs replayed node by node, for compilers that trace Python instead of reading ONNX."""

@@ -1,0 +1,1 @@
+"""Each suite picks its cases and engines, and returns its tables."""
