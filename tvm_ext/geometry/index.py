@@ -1,0 +1,334 @@
+"""Integer polynomials over loop axes and symbolic sizes: extents, strides and offsets.
+
+There is no remainder: `x % d` is `x - d * (x // d)`, so the pieces of a flattened index cancel
+when it is put together again.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from weakref import WeakValueDictionary
+
+TYPICAL_SIZE = 128
+"""What cost rules assume of a size that is known only at run time."""
+
+_serials = itertools.count()
+
+
+class Atom:
+    """A factor of a polynomial. Atoms are equal only to themselves."""
+
+    axes: frozenset[Axis] = frozenset()
+    nonnegative = True
+
+    def __init__(self) -> None:
+        self.serial = next(_serials)
+
+    @property
+    def index(self) -> Index:
+        return Index({(self,): 1})
+
+    def bounds(self) -> tuple[Index, Index] | None:
+        """Inclusive bounds that mention no axis."""
+        return self.index, self.index
+
+    def estimate(self) -> int:
+        return TYPICAL_SIZE
+
+
+class Axis(Atom):
+    """A loop variable that runs from 0 to `extent` - 1."""
+
+    def __init__(self, extent: Index | int, name: str = "i") -> None:
+        super().__init__()
+        self.extent, self.name = Index.of(extent), name
+        self.axes = frozenset([self])
+
+    @property
+    def position(self) -> Index:
+        """The axis as an index, which is 0 if it has a single step."""
+        return ZERO if self.extent == 1 else self.index
+
+    def bounds(self) -> tuple[Index, Index]:
+        return ZERO, self.extent - 1
+
+    def __repr__(self) -> str:
+        return f"{self.name}{self.serial}<{self.extent}>"
+
+
+class Quotient(Atom):
+    """A floor division that does not simplify."""
+
+    _known: WeakValueDictionary[tuple[Index, Index], Quotient] = WeakValueDictionary()
+
+    def __init__(self, dividend: Index, divisor: Index) -> None:
+        super().__init__()
+        self.dividend, self.divisor = dividend, divisor
+        self.axes = dividend.axes | divisor.axes
+        limits = dividend.bounds()
+        self.nonnegative = bool(limits and limits[0].nonnegative and divisor.nonnegative)
+
+    @classmethod
+    def of(cls, dividend: Index, divisor: Index) -> Quotient:
+        return cls._known.setdefault((dividend, divisor), cls(dividend, divisor))
+
+    def bounds(self) -> tuple[Index, Index] | None:
+        if not self.axes:
+            return super().bounds()
+        limits = self.dividend.bounds()
+        if limits is None or self.divisor.axes or not self.divisor.nonnegative:
+            return None
+        return limits[0] // self.divisor, limits[1] // self.divisor
+
+    def estimate(self) -> int:
+        return max(1, self.dividend.estimate() // max(1, self.divisor.estimate()))
+
+    def __repr__(self) -> str:
+        return f"(({self.dividend}) // ({self.divisor}))"
+
+
+Monomial = tuple[Atom, ...]
+
+
+class Index:
+    """An immutable sum of products of atoms, with integer coefficients."""
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = {monomial: factor for monomial, factor in terms.items() if factor}
+
+    @staticmethod
+    def of(value: Index | int) -> Index:
+        return value if isinstance(value, Index) else Index({(): value})
+
+    @cached_property
+    def constant(self) -> int | None:
+        return None if any(self.terms) else self.offset
+
+    @property
+    def offset(self) -> int:
+        return self.terms.get((), 0)
+
+    @cached_property
+    def atoms(self) -> tuple[Atom, ...]:
+        return tuple(dict.fromkeys(itertools.chain.from_iterable(self.terms)))
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset().union(*(atom.axes for atom in self.atoms))
+
+    @property
+    def nonnegative(self) -> bool:
+        """Whether it is provably at least 0."""
+        return all(factor > 0 for factor in self.terms.values()) and all(
+            atom.nonnegative for atom in self.atoms
+        )
+
+    def nested_atoms(self) -> Iterator[Atom]:
+        for atom in self.atoms:
+            yield atom
+            if isinstance(atom, Quotient):
+                yield from atom.dividend.nested_atoms()
+                yield from atom.divisor.nested_atoms()
+
+    def estimate(self) -> int:
+        """The value, or a typical one."""
+        return sum(
+            factor * math.prod(atom.estimate() for atom in monomial)
+            for monomial, factor in self.terms.items()
+        )
+
+    def bounds(self) -> tuple[Index, Index] | None:
+        low = high = ZERO
+        for monomial, factor in self.terms.items():
+            least = most = Index.of(factor)
+            for atom in monomial:
+                limits = atom.bounds()
+                if limits is None or (len(monomial) > 1 and not atom.nonnegative):
+                    return None
+                least, most = least * limits[0], most * limits[1]
+            low, high = (low + least, high + most) if factor > 0 else (low + most, high + least)
+        return low, high
+
+    def lies_within(self, size: Index) -> bool:
+        """Whether it is provably in [0, size)."""
+        limits = self.bounds()
+        return limits is not None and limits[0].nonnegative and (size - 1 - limits[1]).nonnegative
+
+    def stride(self, axis: Axis) -> Index | None:
+        """The change for one step along `axis`, or None if that is not the same at every step."""
+        terms = {}
+        for monomial, factor in self.terms.items():
+            rest = tuple(atom for atom in monomial if atom is not axis)
+            steps = len(monomial) - len(rest)
+            if steps > 1 or any(atom.axes if steps else axis in atom.axes for atom in rest):
+                return None
+            if steps:
+                terms[rest] = factor
+        return Index(terms)
+
+    @cached_property
+    def strides(self) -> dict[Axis, Index] | None:
+        """Each axis's stride, smallest first; None unless the index is affine."""
+        strides = {}
+        for axis in sorted(self.axes, key=lambda axis: axis.serial):
+            if (stride := self.stride(axis)) is None:
+                return None
+            strides[axis] = stride
+        return dict(sorted(strides.items(), key=lambda item: abs(item[1].estimate())))
+
+    def rewrite(self, replace: Callable[[Atom], Index | None]) -> Index:
+        """Put `replace(atom)` in place of each atom for which it is not None."""
+        new = {}
+        for atom in self.atoms:
+            replacement = replace(atom)
+            if replacement is None and isinstance(atom, Quotient):
+                dividend, divisor = atom.dividend.rewrite(replace), atom.divisor.rewrite(replace)
+                if dividend is not atom.dividend or divisor is not atom.divisor:
+                    replacement = dividend // divisor
+            if replacement is not None:
+                new[atom] = replacement
+        if not new:
+            return self
+        total = ZERO
+        for monomial, factor in self.terms.items():
+            total += product(new[atom] if atom in new else atom.index for atom in monomial) * factor
+        return total
+
+    def divided_exactly(self, divisor: Index) -> Index | None:
+        quotient, rest = self._divide_terms(divisor)
+        return None if rest.terms else quotient
+
+    def _divide_terms(self, divisor: Index) -> tuple[Index, Index]:
+        """Take out the multiples of `divisor` that can be seen, and return what is left too."""
+        if not divisor.terms:
+            return ZERO, self
+        lead = max(divisor.terms, key=lambda atoms: (len(atoms), [a.serial for a in atoms]))
+        quotient, rest = ZERO, self
+        for monomial in self.terms:
+            factor, others = rest.terms.get(monomial, 0), _without(monomial, lead)
+            if others is not None and factor % divisor.terms[lead] == 0:
+                part = Index({others: factor // divisor.terms[lead]})
+                quotient, rest = quotient + part, rest - part * divisor
+        return quotient, rest
+
+    def __floordiv__(self, other: Index | int) -> Index:
+        divisor = Index.of(other)
+        if divisor == 0:
+            return ZERO  # a stride of an empty tensor, which nothing reads
+        quotient, rest = self._divide_terms(divisor)
+        if not rest.terms or rest.lies_within(divisor):
+            return quotient
+        if (rest + divisor).lies_within(divisor):
+            return quotient - 1
+        if (size := divisor.constant) is not None:
+            return quotient + rest._divide_by_constant(size)
+        return quotient + rest._nested_quotient(divisor)
+
+    def _divide_by_constant(self, size: int) -> Index:
+        if self.constant is not None:
+            return Index.of(self.constant // size)
+        limits = self.bounds()
+        if size > 0 and limits and (low := limits[0].constant) is not None:
+            if low // size:
+                return (self - low // size * size) // size + low // size
+            # (g·a + b) // (g·c) is a // c when 0 <= b < g.
+            for common in sorted({math.gcd(f, size) for m, f in self.terms.items() if m})[::-1]:
+                coarse, fine = (self - self.offset % common)._divide_terms(Index.of(common))
+                if common > 1 and (fine + self.offset % common).lies_within(Index.of(common)):
+                    return coarse // (size // common)
+        return self._nested_quotient(Index.of(size))
+
+    def _nested_quotient(self, divisor: Index) -> Index:
+        for atom in self.atoms:
+            if isinstance(atom, Quotient) and self == atom.index and divisor.nonnegative:
+                return atom.dividend // (atom.divisor * divisor)
+        return Quotient.of(self, divisor).index
+
+    def __mod__(self, other: Index | int) -> Index:
+        return self - self // other * other
+
+    def __add__(self, other: Index | int) -> Index:
+        terms = dict(self.terms)
+        for monomial, factor in Index.of(other).terms.items():
+            terms[monomial] = terms.get(monomial, 0) + factor
+        return Index(terms)
+
+    def __mul__(self, other: Index | int) -> Index:
+        if isinstance(other, int):
+            return Index({monomial: factor * other for monomial, factor in self.terms.items()})
+        terms: dict[Monomial, int] = {}
+        for (left, a), (right, b) in itertools.product(self.terms.items(), other.terms.items()):
+            monomial = tuple(sorted(left + right, key=lambda atom: atom.serial))
+            terms[monomial] = terms.get(monomial, 0) + a * b
+        return Index(terms)
+
+    def __sub__(self, other: Index | int) -> Index:
+        return self + other * -1
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int):
+            return self.constant == other
+        return isinstance(other, Index) and self.terms == other.terms
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(frozenset(self.terms.items()) if self.constant is None else self.constant)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        terms = (
+            "*".join(map(str, (*monomial, factor) if factor != 1 or not monomial else monomial))
+            for monomial, factor in self.terms.items()
+        )
+        return " + ".join(terms) or "0"
+
+
+ZERO = Index({})
+ONE = Index.of(1)
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for atom in factors:
+        if atom not in rest:
+            return None
+        rest.remove(atom)
+    return tuple(rest)
+
+
+def product(factors: Iterable[Index]) -> Index:
+    total = ONE
+    for factor in factors:
+        total *= factor
+    return total
+
+
+def volume(axes: Iterable[Axis]) -> Index:
+    return product(axis.extent for axis in axes)
+
+
+def ceildiv(dividend: Index, divisor: int) -> Index:
+    return (dividend + divisor - 1) // divisor
+
+
+def flatten(position: Sequence[Index], shape: Sequence[Index]) -> Index:
+    """The row-major offset of a position."""
+    offset = ZERO
+    for index, size in zip(position, shape, strict=True):
+        offset = offset * size + index
+    return offset
+
+
+def row_major(axes: Sequence[Axis]) -> Index:
+    return flatten([axis.position for axis in axes], [axis.extent for axis in axes])
+
+
+def unflatten(offset: Index, shape: Sequence[Index]) -> list[Index]:
+    """The position of a row-major offset that lies inside `shape`."""
+    wholes = [offset // product(shape[d + 1 :]) for d in range(len(shape))]
+    return [whole - wholes[d - 1] * shape[d] if d else whole for d, whole in enumerate(wholes)]

@@ -1,0 +1,304 @@
+"""Reads an unscheduled PrimFunc as stages: tensors defined element by element."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import tvm_ffi
+from tvm import ir, s_tir, tirx
+
+from tvm_ext.geometry.index import Axis, Index, flatten, row_major, volume
+from tvm_ext.kernel import values
+from tvm_ext.kernel.loops import collapse
+from tvm_ext.kernel.nests import Store
+from tvm_ext.kernel.symbols import Symbols, to_tir
+from tvm_ext.kernel.values import Tensor, Value, apply, to_index
+
+DTYPES = {"bool", "float16", "bfloat16", "float32", "float64"}
+DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+
+_BINARY = {tirx.Add: "add", tirx.Sub: "sub", tirx.Mul: "mul", tirx.Div: "div", tirx.Mod: "rem"}
+_BINARY |= {tirx.FloorDiv: "floordiv", tirx.FloorMod: "floormod", tirx.Min: "min", tirx.Max: "max"}
+_BINARY |= {tirx.LT: "lt", tirx.LE: "le", tirx.EQ: "eq", tirx.And: "and", tirx.Or: "or"}
+_BINARY |= {tirx.BitwiseAnd: "and", tirx.BitwiseOr: "or", tirx.BitwiseXor: "xor"}
+_BINARY |= {tirx.LShift: "shl", tirx.RShift: "shr"}
+_FUNCTIONS = {
+    name: name
+    for name in [
+        "exp",
+        "exp2",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "erf",
+        "tanh",
+        "sigmoid",
+        "pow",
+        "sqrt",
+        "rsqrt",
+        "sin",
+        "cos",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "atan2",
+        "sinh",
+        "cosh",
+        "asinh",
+        "acosh",
+        "atanh",
+        "hypot",
+        "floor",
+        "ceil",
+        "trunc",
+        "round",
+        "copysign",
+        "fma",
+        "isnan",
+    ]
+} | {"fabs": "abs", "nearbyint": "round", "fmod": "rem"}
+_COMBINERS = ("add", "mul", "max", "min", "and", "or")
+_OPAQUE_PATTERN = 8
+
+
+class Unreadable(Exception):
+    """The function is not a list of stages. The message says why."""
+
+
+@dataclass(eq=False)
+class Stage:
+    """One block of a PrimFunc, and what its variables stand for in the caller."""
+
+    name: str
+    definition: Store
+    loops: tirx.Stmt
+    arguments: dict[ir.Var, Tensor | ir.Expr]
+    sources: tuple[str, ...] = ()
+    """The model's nodes that it comes from."""
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.definition.tensor
+
+    @cached_property
+    def store(self) -> Store:
+        """The definition, with as few loops as possible."""
+        return collapse((self.definition,))[0]
+
+
+def read_function(
+    function: tirx.PrimFunc, arguments: Sequence[Tensor | ir.Expr], symbols: Symbols
+) -> list[Stage]:
+    """The stages of a call of `function`. `arguments` has a Tensor for each buffer parameter."""
+    if function.attrs.get("tirx.is_scheduled"):
+        raise Unreadable("it is already scheduled")
+    if function.attrs.get("op_pattern") == _OPAQUE_PATTERN:
+        raise Unreadable("it is marked opaque")
+    reader = _Reader(symbols)
+    reader.bind(function.params, arguments)
+    stages = list(reader.stages(function.body))
+    written = [stage.tensor for stage in stages]
+    for position, stage in enumerate(stages):
+        read = {node.detail for node in values.loads([stage.definition.value])}
+        if stage.tensor in written[:position] or not read.isdisjoint(written[position:]):
+            raise Unreadable(f"it updates {stage.tensor.name} in place")
+    return stages
+
+
+class _Reader:
+    def __init__(self, symbols: Symbols) -> None:
+        self._symbols = symbols
+        self._arguments: dict[ir.Var, Tensor | ir.Expr] = {}
+        self._locals: dict[ir.Var, Value] = {}
+
+    def bind(self, parameters: Sequence[ir.Var], arguments: Sequence[Tensor | ir.Expr]) -> None:
+        for parameter, argument in zip(parameters, arguments, strict=True):
+            self._arguments[parameter] = argument
+            if tirx.is_buffer_var(parameter) != isinstance(argument, Tensor):
+                raise Unreadable(f"its parameter {parameter.name} is not a plain buffer")
+            if isinstance(argument, Tensor):
+                self._check_plain(parameter)
+                for declared, size in zip(parameter.shape, argument.shape, strict=True):
+                    if isinstance(declared, ir.Var):
+                        self._arguments.setdefault(declared, to_tir(size))
+            elif str(parameter.ty) != "int64":
+                raise Unreadable(f"its parameter {parameter.name} is not a size")
+
+    def _check_plain(self, buffer: ir.Var) -> None:
+        if buffer.strides or not isinstance(buffer.elem_offset, tirx.IntImm):
+            raise Unreadable(f"its buffer {buffer.name} is strided")
+        if str(buffer.dtype) not in DTYPES:
+            raise Unreadable(f"its buffer {buffer.name} holds {buffer.dtype}")
+
+    def _size(self, expr: ir.Expr) -> Index:
+        if not isinstance(expr, tirx.IntImm):
+            expr = tvm_ffi.structural_map(expr, (ir.Var, self._outer))
+        return self._symbols.size(expr)
+
+    def _outer(self, var: ir.Var) -> ir.Expr:
+        argument = self._arguments.get(var)
+        if not isinstance(argument, ir.Expr):
+            raise Unreadable(f"a size depends on {var.name}")
+        return argument.astype(str(var.ty))
+
+    def stages(self, stmt: tirx.Stmt) -> Iterator[Stage]:
+        if isinstance(stmt, tirx.SeqStmt):
+            for part in stmt.seq:
+                yield from self.stages(part)
+        elif isinstance(stmt, s_tir.SBlockRealize) and not isinstance(
+            stmt.block.body, tirx.BufferStore
+        ):
+            if stmt.block.iter_vars or stmt.block.match_buffers:
+                raise Unreadable(f"its block {stmt.block.name_hint} is not one store")
+            for buffer in stmt.block.alloc_buffers:
+                self._check_plain(buffer)
+                shape = tuple(map(self._size, buffer.shape))
+                self._arguments[buffer] = Tensor(buffer.name, str(buffer.dtype), shape)
+            yield from self.stages(stmt.block.body)
+        else:
+            yield self._stage(stmt)
+
+    def _stage(self, nest: tirx.Stmt) -> Stage:
+        loops, inner = {}, nest
+        while isinstance(inner, tirx.For) and inner.kind == tirx.ForKind.SERIAL:
+            if self._size(inner.min) != 0 or inner.step is not None:
+                raise Unreadable("one of its loops does not count from 0")
+            loops[inner.loop_var], inner = Axis(self._size(inner.extent)), inner.body
+        if not isinstance(inner, s_tir.SBlockRealize):
+            raise Unreadable("it is not a list of plain loop nests")
+        block, store = inner.block, inner.block.body
+        if not isinstance(store, tirx.BufferStore) or block.match_buffers or block.alloc_buffers:
+            raise Unreadable(f"its block {block.name_hint} is not one store")
+        bound = list(inner.iter_values)
+        unconditional = isinstance(inner.predicate, tirx.IntImm) and inner.predicate.value
+        if not unconditional or len(bound) != len(loops) or set(bound) != set(loops):
+            raise Unreadable(f"its block {block.name_hint} does not have one loop for each axis")
+
+        spatial: list[Axis] = []
+        reduced: list[Axis] = []
+        for iterator, loop in zip(block.iter_vars, bound, strict=True):
+            axis = loops[loop]
+            self._locals[iterator.var] = values.from_index(axis.position, str(iterator.var.ty))
+            if axis.extent != 1:
+                (reduced if iterator.iter_type == tirx.IterVar.CommReduce else spatial).append(axis)
+        tensor, index = self._element(store.buffer, store.indices, ())
+        if index.strides and index.axes == set(spatial) and index != row_major(spatial):
+            spatial = list(index.strides)[::-1]
+        whole = index == row_major(spatial) and tensor.size == volume(spatial)
+        if not whole and tensor.size != 0:
+            raise Unreadable(f"its block {block.name_hint} does not write each element once")
+        value = self._value(store.value, ())
+        if block.init is not None:
+            value = self._reduction(block, value, values.load(tensor, index), reduced)
+        elif reduced:
+            raise Unreadable(f"its reduction {block.name_hint} has no initial value")
+        definition = Store(tensor, index, value, tuple(spatial))
+        return Stage(block.name_hint, definition, nest, self._arguments)
+
+    def _reduction(
+        self, block: s_tir.SBlock, update: Value, total: Value, axes: list[Axis]
+    ) -> Value:
+        if total.op == "const":
+            return total  # the result is empty
+        combined = update.op in _COMBINERS and total in update.args
+        if not combined or not isinstance(block.init, tirx.BufferStore):
+            raise Unreadable(f"its reduction {block.name_hint} is not a sum, product or extreme")
+        body = update.args[update.args[0] is total]
+        result = values.reduce(update.op, body, axes, update.op == "add" and _is_dot(body))
+        initial = self._value(block.init.value, ())
+        is_neutral = initial is values.identity(update.op, update.dtype)
+        return result if is_neutral else apply(update.op, initial, result)
+
+    def _element(
+        self, buffer: ir.Var, position: Sequence[ir.Expr], guards: tuple[Value, ...]
+    ) -> tuple[Tensor, Index]:
+        tensor = self._arguments.get(buffer)
+        if not isinstance(tensor, Tensor):
+            raise Unreadable(f"it uses the undeclared buffer {buffer.name}")
+        index = flatten([to_index(self._value(x, guards)) for x in position], tensor.shape)
+        if guards and not index.lies_within(tensor.size):
+            # Both sides of a choice are evaluated; the one not taken reads element 0.
+            for guard in guards:
+                index *= to_index(guard)
+        return tensor, index
+
+    def _value(self, expr: ir.Expr, guards: tuple[Value, ...]) -> Value:
+        dtype = str(expr.ty)
+        if dtype not in DTYPES:
+            raise Unreadable(f"it computes in {dtype}")
+
+        def read(*operands: ir.Expr) -> list[Value]:
+            return [self._value(operand, guards) for operand in operands]
+
+        if isinstance(expr, tirx.IntImm | tirx.FloatImm):
+            return values.const(expr.value, dtype)
+        if isinstance(expr, ir.Var) and expr in self._locals:
+            return self._locals[expr]
+        if self._is_size(expr, dtype):
+            return values.from_index(self._size(expr), dtype)
+        if op := _BINARY.get(type(expr)):
+            return apply(op, *read(expr.a, expr.b))
+        match expr:
+            case ir.TensorLoad():
+                return values.load(*self._element(expr.source, expr.indices, guards))
+            case tirx.Cast():
+                return values.cast(*read(expr.value), dtype=dtype)
+            case tirx.GT() | tirx.GE():
+                return apply("lt" if isinstance(expr, tirx.GT) else "le", *read(expr.b, expr.a))
+            case tirx.NE():
+                return apply("not", apply("eq", *read(expr.a, expr.b)))
+            case tirx.Not() | tirx.BitwiseNot():
+                return apply("not", *read(expr.a))
+            case tirx.Select():
+                return self._choice(
+                    expr.condition, expr.true_value, expr.false_value, guards, False
+                )
+            case tirx.Let():
+                [self._locals[expr.var]] = read(expr.value)
+                return self._value(expr.body, guards)
+            case ir.Call() if isinstance(expr.op, ir.Op):
+                name = expr.op.name.rpartition(".")[2]
+                if name == "if_then_else":
+                    condition, true, false = expr.args
+                    return self._choice(condition, true, false, guards, True)
+                if name == "likely":
+                    return self._value(expr.args[0], guards)
+                if name == "reinterpret":
+                    return values.reinterpret(*read(*expr.args), dtype=dtype)
+                if name in _FUNCTIONS and values.is_float(str(expr.args[0].ty)):
+                    return apply(_FUNCTIONS[name], *read(*expr.args))
+                raise Unreadable(f"it calls {expr.op.name}")
+        raise Unreadable(f"it holds a {type(expr).__name__}")
+
+    def _is_size(self, expr: ir.Expr, dtype: str) -> bool:
+        if dtype not in ("int32", "int64"):
+            return False
+        if not isinstance(expr, ir.Var | tirx.Select | tirx.Min | tirx.Max | tirx.Cast):
+            return False
+        used = tirx.analysis.undefined_vars(expr)
+        return bool(used) and all(isinstance(self._arguments.get(var), ir.Expr) for var in used)
+
+    def _choice(
+        self, test: ir.Expr, true: ir.Expr, false: ir.Expr, guards: tuple[Value, ...], lazy: bool
+    ) -> Value:
+        condition = self._value(test, guards)
+        # TOPI also protects loads with a Select, but only by their position.
+        if lazy or not values.loads([condition]):
+            sides = [(true, condition), (false, apply("not", condition))]
+            return apply("select", condition, *(self._value(x, (*guards, on)) for x, on in sides))
+        return apply("select", condition, self._value(true, guards), self._value(false, guards))
+
+
+def operand_load(value: Value) -> Value | None:
+    """The load that `value` merely converts, if that is all that it does."""
+    while value.op == "cast":
+        value = value.args[0]
+    return value if value.op == "load" else None
+
+
+def _is_dot(body: Value) -> bool:
+    if body.op != "mul" or not all(map(operand_load, body.args)):
+        return False
+    return body.args[0].axes != body.args[1].axes
