@@ -1,0 +1,1 @@
+"""Rules that turn loop nests into code for a target."""

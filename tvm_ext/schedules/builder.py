@@ -1,0 +1,106 @@
+"""Collects the TIR statements of a kernel."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from tvm import ir, tirx
+
+from tvm_ext.geometry.index import Atom, Axis, Index
+from tvm_ext.kernel.storage import stored_dtype
+from tvm_ext.kernel.symbols import integer, to_tir
+from tvm_ext.kernel.values import Tensor, item_size
+from tvm_ext.kernel.write import declare
+
+_REGISTERS_PER_BUFFER = 1024
+
+
+@dataclass
+class _Scope:
+    statements: list[tirx.Stmt] = field(default_factory=list)
+    registers: dict[str, tuple[ir.Var, int]] = field(default_factory=dict)
+
+    def body(self) -> tirx.Stmt:
+        return tirx.stmt_seq(*self.statements) if self.statements else tirx.Evaluate(0)
+
+
+class Builder:
+    """Tensors are flat buffers of their stored dtype, and axes are int64 variables."""
+
+    def __init__(self) -> None:
+        self.variables: dict[Atom, ir.Expr] = {}
+        self.buffers: dict[Tensor, ir.Var] = {}
+        self._scopes = [_Scope()]
+
+    def finish(self) -> tirx.Stmt:
+        return self._scopes.pop().body()
+
+    def emit(self, statement: tirx.Stmt) -> None:
+        self._scopes[-1].statements.append(statement)
+
+    def index(self, index: Index) -> ir.Expr:
+        return to_tir(index, self.variables.__getitem__)
+
+    def parameter(self, tensor: Tensor, name: str) -> ir.Var:
+        """A buffer to take as an argument. It need be aligned only to an element."""
+        buffer = declare(tensor, name, data_alignment=item_size(tensor.dtype), layout=None)
+        self.buffers[tensor] = self._flat(tensor, f"{name}_flat", "global")
+        self.emit(tirx.DeclBuffer(self.buffers[tensor], data=buffer.data))
+        return buffer
+
+    def allocate(self, tensor: Tensor, scope: str = "global") -> None:
+        self.buffers[tensor] = self._flat(tensor, tensor.name, scope)
+        self.emit(tirx.AllocBuffer(self.buffers[tensor]))
+
+    def _flat(self, tensor: Tensor, name: str, scope: str) -> ir.Var:
+        size, dtype = tirx.max(self.index(tensor.size), integer(1)), stored_dtype(tensor.dtype)
+        return tirx.decl_buffer(
+            [size], dtype, name, scope=scope, data_alignment=item_size(dtype), layout=None
+        )
+
+    def hold(self, value: ir.Expr) -> ir.Expr:
+        """Name a value, through a local buffer that becomes a register.
+
+        TVM's simplifier substitutes a Bind back in, which grows exponentially, and then applies
+        identities that fail for NaN and overflow. It cannot see through a load.
+        """
+        dtype, _, lanes = str(value.ty).partition("x")
+        if dtype == "bool":  # TVM loses track of the type of a buffer of bool vectors
+            byte = self.hold(tirx.Cast(str(value.ty).replace("bool", "uint8"), value))
+            return tirx.Cast(value.ty, byte)
+        count, registers = int(lanes or 1), self._scopes[-1].registers
+        buffer, used = registers.get(dtype, (None, _REGISTERS_PER_BUFFER))
+        if used + count > _REGISTERS_PER_BUFFER:
+            size = max(count, _REGISTERS_PER_BUFFER)
+            buffer, used = tirx.decl_buffer([size], dtype, "r", scope="local", layout=None), 0
+            self.emit(tirx.AllocBuffer(buffer))
+        registers[dtype] = buffer, used + count
+        at = [tirx.Ramp(used, 1, count) if count > 1 else tirx.IntImm("int32", used)]
+        self.emit(tirx.BufferStore(buffer, value, at))
+        return tirx.BufferLoad(buffer, at)
+
+    @contextmanager
+    def loop(self, axis: Axis) -> Iterator[None]:
+        if axis.extent == 1:
+            self.variables[axis] = integer(0)
+            yield
+        else:
+            with self.count(self.index(axis.extent), axis.name) as self.variables[axis]:
+                yield
+
+    @contextmanager
+    def count(
+        self, extent: ir.Expr, name: str, kind: tirx.ForKind = tirx.ForKind.SERIAL
+    ) -> Iterator[ir.Var]:
+        variable = ir.Var(name, "int64")
+        self._scopes.append(_Scope())
+        yield variable
+        body = self._scopes.pop().body()
+        self.emit(tirx.For(variable, integer(0), extent, kind, body))
+
+    @contextmanager
+    def when(self, condition: ir.Expr | None) -> Iterator[None]:
+        self._scopes.append(_Scope())
+        yield
+        body = self._scopes.pop().body()
+        self.emit(body if condition is None else tirx.IfThenElse(condition, body, None))

@@ -1,0 +1,90 @@
+"""Schedules one kernel for a CPU: its stages become one function of explicit vectors and threads."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm import ir, tirx
+
+from tvm_ext.kernel import nests
+from tvm_ext.kernel.fusion import Group, fuse
+from tvm_ext.kernel.nests import Nest, Rewriter
+from tvm_ext.kernel.read import Stage
+from tvm_ext.kernel.storage import widen
+from tvm_ext.kernel.values import Tensor, Value, apply
+from tvm_ext.kernel.write import close, sizes_used
+from tvm_ext.schedules.builder import Builder
+from tvm_ext.schedules.cpu import blocked, hoist, matmul, partial
+from tvm_ext.schedules.cpu.context import Context
+from tvm_ext.schedules.cpu.launch import emit_phase
+from tvm_ext.schedules.cpu.machine import Machine
+from tvm_ext.schedules.cpu.packing import Packed
+from tvm_ext.schedules.cpu.tasks import Plan
+from tvm_ext.schedules.rule import RANGE, RULE, with_declined
+
+RULES = (matmul.schedule, hoist.schedule, partial.schedule, blocked.schedule)
+
+
+@dataclass
+class Scheduled:
+    """A function of `inputs`, then `packed`, then `sizes`, then the kernel's outputs."""
+
+    function: tirx.PrimFunc
+    inputs: list[Tensor]
+    packed: list[Packed]
+    sizes: list[ir.Var]
+
+
+def schedule_kernel(
+    stages: Sequence[Stage], inputs: Sequence[Tensor], outputs: Sequence[Tensor], machine: Machine
+) -> Scheduled:
+    context = Context(machine, RULES)
+    groups = [group for group in fuse(stages, outputs) if isinstance(group, Group)]
+    plan = Plan()
+    for level in _levels(groups):
+        plan = plan.then(Plan.together([context.schedule(_prepare(x.nest)) for x in level]))
+    used = dict.fromkeys(x for group in groups for x in (*group.outputs, *group.inputs))
+    context.temporaries += [x for x in used if x not in outputs and x not in inputs]
+
+    # A constant that was folded into the code, or read only through its packed form, is dropped.
+    reads = Counter(node.detail for group in groups for node in nests.loads(group.nest))
+    reads.subtract(packed.source for packed in context.packed)
+    taken = [tensor for tensor in inputs if tensor.constant is None or reads[tensor] > 0]
+    builder = Builder()
+    sources = [*taken, *(packed.tensor for packed in context.packed)]
+    parameters = [builder.parameter(x, f"in{number}") for number, x in enumerate(sources)]
+    results = [builder.parameter(x, f"out{number}") for number, x in enumerate(outputs)]
+    for tensor in context.temporaries:
+        builder.allocate(tensor)
+    ranges = [emit_phase(builder, members) for members in plan.phases]
+    function, sizes = close(builder.finish(), parameters, results, sizes_used(stages))
+
+    rules = dict.fromkeys(member.rule for members in plan.phases for member in members)
+    attributes = {RULE: ", ".join(rules) or "empty", RANGE: list(max(ranges, default=(0,)))}
+    function = function.with_attrs({**attributes, "tirx.is_scheduled": True})
+    return Scheduled(with_declined(function, context.declined), taken, context.packed, sizes)
+
+
+def _levels(groups: Sequence[Group]) -> list[list[Group]]:
+    """Sets of independent groups, each of which reads only what earlier sets write."""
+    levels: list[list[Group]] = []
+    ready: dict[Tensor, int] = {}
+    for group in groups:
+        level = max((ready.get(tensor, 0) for tensor in group.inputs), default=0)
+        levels += [[] for _ in range(len(levels), level + 1)]
+        levels[level].append(group)
+        ready |= dict.fromkeys(group.outputs, level + 1)
+    return levels
+
+
+def _prepare(nest: Nest) -> Nest:
+    return Rewriter(then=_mark_shifted_exp).nest(widen(nest))
+
+
+def _mark_shifted_exp(_old: Value, node: Value) -> Value:
+    """exp(x - max(x)) has no positive argument, which saves it a quarter of its instructions."""
+    if node.op == "exp" and node.dtype == "float32" and node.args[0].op == "sub":
+        x, shift = node.args[0].args
+        if shift.op == "reduce" and shift.detail.combiner == "max" and shift.args[0] is x:
+            return apply("exp_nonpositive", *node.args)
+    return node

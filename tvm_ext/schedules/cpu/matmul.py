@@ -1,0 +1,227 @@
+"""The rule for sums of products: matmul, batched matmul, einsum and convolution.
+
+One operand is read in panels a few vectors wide, packed at compile time if it is a constant and
+by the task otherwise. The other is read one element at a time, in any layout. For each panel:
+
+    for each tile of rows:      total[row, :] += a[row, k] * panel[k, :]     in registers
+    for each row:               y[row, :] = epilogue(total[row, :])
+"""
+
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tvm_ext.geometry.index import ZERO, Axis, Index, ceildiv, row_major, volume
+from tvm_ext.kernel import costs, nests
+from tvm_ext.kernel.nests import Nest, Rewriter, Store
+from tvm_ext.kernel.symbols import capacity
+from tvm_ext.kernel.values import Tensor, Value, apply, const, item_size, load, loads
+from tvm_ext.schedules.builder import Builder
+from tvm_ext.schedules.cpu.context import Context
+from tvm_ext.schedules.cpu.machine import CACHE_LINE, Machine
+from tvm_ext.schedules.cpu.packing import Packed
+from tvm_ext.schedules.cpu.sweeps import emit_sweep, outermost_first
+from tvm_ext.schedules.cpu.tasks import Block, Member, Plan, scratch_store, within, work_of
+from tvm_ext.schedules.cpu.vectors import emit_stores
+from tvm_ext.schedules.rule import Declined
+
+_MAX_ROWS = 8
+_ROWS_PER_TASK = 192
+_FMA_LATENCY = 4
+_PER_CYCLE = 2
+"""Multiply-adds, and loads, that a core starts in a cycle."""
+
+
+@dataclass(frozen=True)
+class _Roles:
+    panel: Value
+    """The operand that varies along `column`."""
+    scalar: Value
+    column: Axis
+    row: Axis
+    rows: int
+    vectors: int
+    cycles: float
+
+
+def schedule(nest: Nest, context: Context) -> Plan:
+    dots = [node for node in nests.reductions(nest) if node.detail.is_dot]
+    if not dots:
+        raise Declined("there is no sum of products")
+    [dot] = dots
+    if dot.args[0].op != "mul" or item_size(dot.dtype) < 4:
+        raise Declined(f"it has no register tile for these {dot.dtype} products")
+    left, right = dot.args[0].args
+    options = [_roles(nest, dot, *pair, context.machine) for pair in ((right, left), (left, right))]
+    roles = min(filter(None, options), key=lambda roles: roles.cycles, default=None)
+    if roles is None:
+        raise Declined("neither operand is reused enough to pay for packing it")
+    return Plan([[_Matmul(nest, dot, roles, context).member()]])
+
+
+def _constant_load(operand: Value) -> Value | None:
+    found = loads([operand])
+    is_static = all(axis.extent.constant for axis in operand.axes)
+    return (
+        found[0] if len(found) == 1 and found[0].detail.constant is not None and is_static else None
+    )
+
+
+def _roles(nest: Nest, dot: Value, panel: Value, scalar: Value, machine: Machine) -> _Roles | None:
+    """The best register tile with `panel` as the packed operand, and its cycles per product."""
+    columns = [axis for axis in nest[0].axes if axis not in scalar.axes and axis in panel.axes]
+    rows = [axis for axis in nest[0].axes if axis not in panel.axes and axis in scalar.axes]
+    reuse, lanes = volume(rows).estimate(), machine.lanes(dot.dtype)
+    if not columns or (reuse < 2 and not _constant_load(panel)):
+        return None
+    column = max(reversed(columns), key=lambda axis: min(axis.extent.estimate(), 4 * lanes))
+    row = max(reversed(rows), key=lambda x: min(x.extent.estimate(), _MAX_ROWS), default=Axis(1))
+    height, width = row.extent.estimate(), column.extent.estimate()
+
+    def step(tile_rows: int, vectors: int) -> float:
+        busiest = max(tile_rows * vectors, 1.3 * (tile_rows + vectors))
+        return max(busiest / _PER_CYCLE, _FMA_LATENCY) + 0.25 if tile_rows else 0
+
+    def cycles(tile: tuple[int, int]) -> float:
+        tile_rows, vectors = tile
+        per_panel = height // tile_rows * step(*tile) + step(height % tile_rows, vectors)
+        return per_panel * math.ceil(width / (vectors * lanes)) / (height * width)
+
+    tiles = [
+        (tile_rows, vectors)
+        for vectors in range(1, 9)
+        for tile_rows in range(1, min(height, _MAX_ROWS) + 1)
+        if (tile_rows + 1) * vectors + 1 <= machine.registers
+    ]
+    best = min(tiles, key=cycles)
+    packing = 0 if _constant_load(panel) else 2 / lanes / reuse
+    transposing = (
+        0 if column is nest[0].axes[-1] else 2 / lanes / volume(dot.detail.axes).estimate()
+    )
+    return _Roles(panel, scalar, column, row, *best, cycles(best) + packing + transposing)
+
+
+class _Matmul:
+    def __init__(self, nest: Nest, dot: Value, roles: _Roles, context: Context) -> None:
+        self._machine, self._roles, self._dtype = context.machine, roles, dot.dtype
+        self._width = roles.vectors * self._machine.lanes(dot.dtype)
+        self._depth = outermost_first(dot.detail.axes, (Store.dense("", roles.scalar, ()),))
+        self._work = work_of(nest) + costs.WRITE * volume(dot.axes).estimate()
+
+        self._columns, self._rows = Block(roles.column, self._width), self._row_block()
+        others = [axis for axis in nest[0].axes if axis not in (roles.column, roles.row)]
+        batch = [axis for axis in others if axis in roles.panel.axes]
+        # Tasks that follow one another share a panel, while it is in cache.
+        repeats = [Block(axis, 1) for axis in others if axis not in batch]
+        self._blocks = [*(Block(axis, 1) for axis in batch), self._columns, *repeats, self._rows]
+        self._narrow = within(self._blocks)
+
+        self._column = Axis(self._width, "column")
+        self._packed, self._fill = None, None
+        if constant := _constant_load(roles.panel):
+            self._packed = Packed(constant, batch, roles.column, self._depth, self._width)
+            context.packed.append(self._packed)
+            at = self._packed.index(self._columns.outer.position, self._column.position)
+            packed = load(self._packed.tensor, at, constant.dtype)
+            self._panel = self._narrow(Rewriter(known={constant: packed})(roles.panel))
+        else:
+            axes = [*self._depth, self._columns.inner]
+            self._fill = scratch_store("panel", self._narrow(roles.panel), axes)
+            self._panel = Rewriter({self._columns.inner: self._column.position})(self._fill.loaded)
+
+        height = ceildiv(capacity(self._rows.inner.extent), roles.rows) * roles.rows
+        self._totals = Tensor("totals", dot.dtype, (height, Index.of(self._width)))
+        at = self._rows.inner.position * self._width + self._columns.inner.position
+        self._epilogue = self._narrow.nest(Rewriter(known={dot: load(self._totals, at)}).nest(nest))
+
+    def _row_block(self) -> Block:
+        row, tile = self._roles.row, self._roles.rows
+        if (height := row.extent.constant) is None:
+            return Block(row, _ROWS_PER_TASK // tile * tile)
+        blocks = math.ceil(height / _ROWS_PER_TASK)
+        return Block(row, height if blocks == 1 else math.ceil(height / blocks / tile) * tile)
+
+    def member(self) -> Member:
+        scratch = [self._totals, *([self._fill.tensor] if self._fill else [])]
+        return Member("matmul", self._blocks, self._work, scratch, self._emit)
+
+    def _emit(self, builder: Builder) -> None:
+        if self._fill:
+            self._emit_panel(builder, self._fill)
+        height, rows = self._rows.inner.extent, self._roles.rows
+        if height.constant is None:
+            self._emit_tiles(builder, ZERO, Axis(ceildiv(height, rows)), rows)
+        else:
+            self._emit_tiles(builder, ZERO, Axis(height // rows), rows)
+            if rest := height.constant % rows:
+                self._emit_tiles(builder, height - rest, Axis(1), rest)
+        emit_sweep(builder, self._machine, self._epilogue)
+
+    def _emit_panel(self, builder: Builder, fill: Store) -> None:
+        if length := self._columns.length:
+            # Stale lanes would be thrown away, but might be slow subnormals.
+            with builder.when(length.expr < self._width):
+                every = Axis(fill.tensor.size)
+                zeros = Store(fill.tensor, every.index, const(0, self._dtype), (every,))
+                emit_sweep(builder, self._machine, (zeros,))
+        emit_sweep(builder, self._machine, (fill,))
+
+    def _emit_tiles(self, builder: Builder, start: Index, tiles: Axis, rows: int) -> None:
+        lanes = self._machine.lanes(self._dtype)
+        lane, first = Axis(lanes, "lane"), start + tiles.position * rows
+        registers = Tensor("tile", self._dtype, (Index.of(rows * self._width),))
+        slots = [lane.index + offset for offset in range(0, rows * self._width, lanes)]
+        panels = [
+            Rewriter({self._column: lane.index + offset})(self._panel)
+            for offset in range(0, self._width, lanes)
+        ]
+
+        def write(tensor: Tensor, offset: Index, contents: list[Value]) -> None:
+            stores = [
+                Store(tensor, offset + at, x, ()) for at, x in zip(slots, contents, strict=True)
+            ]
+            emit_stores(builder, self._machine, stores, [lane])
+
+        with builder.loop(tiles), ExitStack() as depth:
+            scalars = [self._scalar(builder, first + row) for row in range(rows)]
+            products = [(scalar, panel) for scalar in scalars for panel in panels]
+            builder.allocate(registers, "local")
+            write(registers, ZERO, [const(0, self._dtype)] * len(slots))
+            for axis in self._depth:
+                depth.enter_context(builder.loop(axis))
+            self._prefetch(builder, tiles)
+            totals = [load(registers, at) for at in slots]
+            write(
+                registers,
+                ZERO,
+                [apply("fma", *x, y) for x, y in zip(products, totals, strict=True)],
+            )
+            depth.close()
+            write(self._totals, first * self._width, totals)
+
+    def _scalar(self, builder: Builder, row: Index) -> Value:
+        height = self._rows.inner.extent
+        if height.constant is None:  # the last tile repeats the last row
+            last = Axis(height, "row")
+            builder.variables[last] = tirx.Min(builder.index(row), builder.index(height - 1))
+            row = last.index
+        return Rewriter({self._rows.inner: row})(self._narrow(self._roles.scalar))
+
+    def _prefetch(self, builder: Builder, tiles: Axis) -> None:
+        """Spread the fetching of the next panel over this one's tiles, which reread the cache."""
+        count = tiles.extent.constant
+        if not self._packed or not count or count == 1:
+            return
+        tensor, depth = self._packed.tensor, volume(self._depth)
+        line, share = CACHE_LINE // item_size(tensor.dtype), math.ceil(self._width / count)
+        [current] = loads(
+            [Rewriter(dict.fromkeys([self._column, *self._depth], ZERO))(self._panel)]
+        )
+        ahead = current.index + depth * self._width
+        ahead += (tiles.position * depth + row_major(self._depth)) * share
+        for offset in range(0, share, line):
+            element = tirx.BufferLoad(builder.buffers[tensor], [builder.index(ahead + offset)])
+            hint = (tirx.address_of(element), 0, 2, 1)  # for reading, into the second cache
+            builder.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", *hint)))

@@ -1,0 +1,138 @@
+"""Emits one sweep: a perfect loop nest in which every store and reduction takes a step."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tvm_ext.geometry.index import ZERO, Axis, Index, volume
+from tvm_ext.kernel import nests, values
+from tvm_ext.kernel.nests import Nest, Rewriter, Store
+from tvm_ext.kernel.symbols import capacity
+from tvm_ext.kernel.values import Tensor, Value, apply, cast, load
+from tvm_ext.schedules.builder import Builder
+from tvm_ext.schedules.cpu.machine import Machine
+from tvm_ext.schedules.cpu.tiles import Tile, choose_tile, native_lanes
+from tvm_ext.schedules.cpu.vectors import emit_stores
+
+LONG_SUM = 512
+"""Terms in one lane beyond which a float32 sum is accumulated in float64."""
+
+Point = tuple[dict[Axis, Index], dict[Axis, Axis]]
+"""Where in the loops we are: each axis's position, and the lane axes that it includes."""
+
+
+def emit_sweep(builder: Builder, machine: Machine, sweep: Nest) -> None:
+    """The stores have the same loops, counting those of a reduction, which is a whole value."""
+    _Sweep(builder, machine, sweep).emit()
+
+
+class _Sweep:
+    def __init__(self, builder: Builder, machine: Machine, sweep: Nest) -> None:
+        self._builder, self._machine = builder, machine
+        self._results = [store for store in sweep if store.value.op == "reduce"]
+        self._stores = [store for store in sweep if store.value.op != "reduce"]
+        self._kept = (self._results or self._stores)[0].axes
+        self._reduced = self._results[0].value.detail.axes if self._results else ()
+        self._reduced = outermost_first(self._reduced, sweep)
+        self._lanes = native_lanes(sweep, machine)
+        self._tile: Tile = choose_tile(sweep, self._kept + self._reduced, self._reduced, machine)
+
+    def emit(self) -> None:
+        for point in self._loops(self._kept, ({}, {})):
+            if self._results:
+                self._reduce(point)
+            else:
+                self._step(self._stores, point)
+
+    def _step(self, stores: Sequence[Store], point: Point) -> None:
+        positions, lanes = point
+        placed = Rewriter(positions).nest(stores)
+        emit_stores(
+            self._builder, self._machine, placed, [lanes[x] for x in self._tile if x in lanes]
+        )
+
+    def _loops(self, axes: Sequence[Axis], point: Point) -> Iterator[Point]:
+        """Open loops over `axes`, and yield inside each copy of their body."""
+        if not axes:
+            yield point
+            return
+        axis, start = axes[0], ZERO
+        for width in self._widths(axis):
+            steps, lane = Axis((axis.extent - start) // width), Axis(width, "lane")
+            if steps.extent != 0:
+                position = start + steps.position * width + lane.position
+                with self._builder.loop(steps):
+                    inner = point[0] | {axis: position}, point[1] | {axis: lane}
+                    yield from self._loops(axes[1:], inner)
+                start += steps.extent * width
+
+    def _widths(self, axis: Axis) -> list[int]:
+        """The tile's width, then the narrower ones that finish what it leaves."""
+        width = self._tile.get(axis, 1)
+        single = min(width, self._lanes) if len(self._tile) == 1 else width
+        if (extent := axis.extent.constant) is None:
+            return sorted({width, single, 1}, reverse=True)
+        return [
+            count for count in (width, extent % width // single * single, extent % single) if count
+        ]
+
+    def _reduce(self, point: Point) -> None:
+        across = next((axis for axis in self._reduced if axis in self._tile), None)
+        kept_lane = next((lane for axis, lane in point[1].items() if axis in self._tile), Axis(1))
+        width = 1 << (self._tile[across] - 1).bit_length() if across else kept_lane.extent.offset
+        totals = [
+            Tensor(
+                "total", self._total_dtype(store.value, width if across else 1), (Index.of(width),)
+            )
+            for store in self._results
+        ]
+        pairs = list(zip(totals, (store.value for store in self._results), strict=True))
+        for total in totals:
+            self._builder.allocate(total, "local")
+
+        every = Axis(width)
+        starts = [values.identity(node.detail.combiner, total.dtype) for total, node in pairs]
+        self._write(totals, starts, every)
+        for inner in self._loops(self._reduced, point):
+            at = (inner[1][across] if across else kept_lane).position
+            updates = [Store(x, at, _accumulate(load(x, at), node), ()) for x, node in pairs]
+            self._step(updates + self._stores, inner)
+        while across and width > 1:
+            width //= 2
+            half = Axis(width)
+            folded = [
+                apply(node.detail.combiner, load(x, half.position), load(x, half.position + width))
+                for x, node in pairs
+            ]
+            self._write(totals, folded, half)
+        finished = [
+            replace(store, value=cast(load(total, kept_lane.position), store.value.dtype))
+            for store, total in zip(self._results, totals, strict=True)
+        ]
+        self._step(finished, point)
+
+    def _write(self, totals: list[Tensor], contents: list[Value], lane: Axis) -> None:
+        stores = [Store(x, lane.position, y, ()) for x, y in zip(totals, contents, strict=True)]
+        emit_stores(self._builder, self._machine, stores, [lane])
+
+    def _total_dtype(self, reduction: Value, lanes: int) -> str:
+        terms = capacity(volume(self._reduced)).constant
+        is_long = terms is None or terms > LONG_SUM * lanes
+        is_sum = reduction.detail.combiner == "add" and reduction.dtype == "float32"
+        return "float64" if is_sum and is_long else reduction.dtype
+
+
+def _accumulate(total: Value, reduction: Value) -> Value:
+    combiner, term = reduction.detail.combiner, cast(reduction.args[0], total.dtype)
+    if combiner == "add" and term.op == "mul":
+        return apply("fma", *term.args, total)
+    return apply(combiner, total, term)
+
+
+def outermost_first(axes: Sequence[Axis], nest: Nest) -> tuple[Axis, ...]:
+    """Order loops by their strides in the access that touches most elements."""
+    accesses = [node.index for node in nests.loads(nest)] + [store.index for store in nest]
+    affine = [index for index in accesses if index.strides and index.axes.issuperset(axes)]
+    if not affine:
+        return tuple(axes)
+    order = list(max(affine, key=lambda index: volume(index.axes).estimate()).strides or ())
+    return tuple(sorted(axes, key=order.index, reverse=True))

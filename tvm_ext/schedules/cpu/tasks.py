@@ -1,0 +1,131 @@
+"""Tasks: the blocks of a nest that one thread works through while they are in its cache."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tvm import ir
+
+from tvm_ext.geometry.index import Axis, Index, ceildiv, flatten, volume
+from tvm_ext.kernel import costs, nests
+from tvm_ext.kernel.nests import Nest, Rewriter, Store
+from tvm_ext.kernel.symbols import Symbol, capacity
+from tvm_ext.kernel.values import Tensor, Value
+from tvm_ext.schedules.builder import Builder
+
+GRAIN = 4096
+"""Elements in a task: enough to hide its set-up, few enough to stay in the first cache."""
+PARALLEL_WORK = 250_000
+"""The work, a few microseconds, below which threads cost more than they save."""
+_RUN = 64
+"""Neighbouring elements of each large tensor that a task should use."""
+_WHOLE_TILES = 32
+
+
+class Block:
+    """An axis cut into blocks of `size`: `outer` counts the blocks, `inner` runs through one."""
+
+    def __init__(self, axis: Axis, size: int) -> None:
+        self.axis, self.size = axis, size
+        self.outer = Axis(ceildiv(axis.extent, size), "block")
+        exact = axis.extent.divided_exactly(Index.of(size)) is not None
+        self.length = None if exact else Symbol(ir.Var("length", "int64"), limit=size)
+        """The inner extent, if the last block is shorter than the others."""
+        self.inner = Axis(self.length.index if self.length else size)
+        self.start = self.outer.position * size
+
+
+@dataclass
+class Member:
+    """One nest's share of a launch: a grid of tasks, each of which runs `emit`."""
+
+    rule: str
+    blocks: Sequence[Block]
+    work: int
+    scratch: Sequence[Tensor]
+    emit: Callable[[Builder], None]
+
+    @property
+    def tasks(self) -> Index:
+        return volume(block.outer for block in self.blocks)
+
+
+@dataclass
+class Plan:
+    """Members in phases, each of which starts when the one before it has ended."""
+
+    phases: list[list[Member]] = field(default_factory=list)
+
+    def then(self, other: "Plan") -> "Plan":
+        return Plan(self.phases + other.phases)
+
+    @staticmethod
+    def together(plans: Sequence["Plan"]) -> "Plan":
+        """Independent plans, with their last and heaviest phases run as one."""
+        phases: list[list[Member]] = [
+            [] for _ in range(max((len(x.phases) for x in plans), default=0))
+        ]
+        for plan in plans:
+            for phase, members in zip(reversed(phases), reversed(plan.phases), strict=False):
+                phase += members
+        return Plan(phases)
+
+
+def work_of(nest: Nest) -> int:
+    written = sum(volume(store.axes).estimate() for store in nest)
+    return costs.total_work(store.value for store in nest) + costs.WRITE * written
+
+
+def within(blocks: Sequence[Block]) -> Rewriter:
+    """Narrow each blocked loop to the task's block."""
+    positions = {block.axis: block.start + block.inner.position for block in blocks}
+    return Rewriter(positions, loops={block.axis: [block.inner] for block in blocks})
+
+
+def scratch_store(name: str, value: Value, axes: Sequence[Axis]) -> Store:
+    """Fill a buffer of the task, whose strides do not depend on the length of a block."""
+    shape = tuple(capacity(axis.extent) for axis in axes)
+    index = flatten([axis.position for axis in axes], shape)
+    return Store(Tensor(name, value.dtype, shape), index, value, tuple(axes))
+
+
+def choose_blocks(nest: Nest, outer: Sequence[Axis]) -> list[Block]:
+    """Block the loops that all stores share, given outermost first. A loop left whole is absent."""
+    sizes = _contiguous_sizes(nest, outer)
+    inner = max(volume(scope.difference(outer)).estimate() for scope in nests.scopes(nest))
+    for axis in reversed(outer):
+        elements = inner * math.prod(min(size, _likely_extent(x)) for x, size in sizes.items())
+        sizes[axis] *= math.ceil(GRAIN / max(1, elements))
+    blocks = (fitted_block(axis, sizes[axis]) for axis in outer)
+    return [block for block in blocks if block]
+
+
+def _likely_extent(axis: Axis) -> int:
+    return axis.extent.constant or 4 * axis.extent.estimate()
+
+
+def _contiguous_sizes(nest: Nest, outer: Sequence[Axis]) -> dict[Axis, int]:
+    """The smallest blocks with which every large access uses whole cache lines."""
+    sizes = dict.fromkeys(outer, 1)
+    accesses = [store.index for store in nest] + [node.index for node in nests.loads(nest)]
+    largest = max(volume(index.axes).estimate() for index in accesses)
+    for index in accesses:
+        if 4 * volume(index.axes).estimate() >= largest:
+            strides: Mapping[Axis, Index] = index.strides or {}
+            for axis, stride in strides.items():
+                if axis in sizes:
+                    sizes[axis] = max(sizes[axis], math.ceil(_RUN / max(1, abs(stride.estimate()))))
+    return sizes
+
+
+def fitted_block(axis: Axis, size: int) -> Block | None:
+    """Blocks of about `size`, in whole vector tiles and without a remainder if that can be had."""
+    unit = _WHOLE_TILES if size > _WHOLE_TILES // 2 else 4 if size >= 4 else 1
+    size = math.ceil(size / unit) * unit
+    if (extent := axis.extent.constant) is None:
+        return Block(axis, size)
+    if 2 * extent <= 3 * size:
+        return None
+    exact = [x for x in range(math.ceil(size / 2 / unit) * unit, 2 * size, unit) if extent % x == 0]
+    even = math.ceil(extent / math.ceil(extent / size) / unit) * unit
+    return Block(axis, min(exact, key=lambda x: abs(x - size), default=even))
