@@ -48,7 +48,7 @@ def stretch(tensor: te.Tensor, placement: Placement, shape: Sequence[ir.Expr]) -
             return tirx.const(0, "int64")
         if same_size(size, full) or static_size(size) is not None:
             return index
-        return index * tirx.Cast("int64", tirx.NE(size, like(size, 1)))
+        return index * tirx.Cast("int64", tirx.EQ(size, full))
 
     sizes = list(zip(tensor.shape, placement, strict=True))
     if len(sizes) == len(shape) and all(same_size(size, shape[d]) for size, d in sizes):

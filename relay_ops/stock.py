@@ -129,6 +129,20 @@ def _matmul(call: ir.Call, a: te.Tensor, b: te.Tensor) -> te.Tensor:
     return product if tensor_dtype(product) == dtype else reductions.rounded(product, dtype)
 
 
+def _take(call: ir.Call, x: te.Tensor, indices: te.Tensor | ir.Expr) -> te.Tensor:
+    """TOPI's take, without the warning that it prints for indices that a pass has checked."""
+    axis, mode = call.attrs.axis, call.attrs.mode
+    if mode != "fast" or not isinstance(indices, te.Tensor):
+        return topi.take(x, indices, axis, mode="wrap" if mode == "fast" else mode)
+    first = int(axis or 0) % len(x.shape)
+    last = first + len(indices.shape)
+    return te.compute(
+        [*x.shape[:first], *indices.shape, *x.shape[first + 1 :]],
+        lambda *at: x(*at[:first], cast(indices(*at[first:last]), "int64"), *at[last:]),
+        name="take",
+    )
+
+
 _COMPUTES: dict[str, Callable[..., te.Tensor]] = {
     "nn.relu": _unary(_relu),
     "clip": _unary(_clip),
@@ -141,6 +155,7 @@ _COMPUTES: dict[str, Callable[..., te.Tensor]] = {
     "nn.group_norm": _group_norm,
     "nn.rms_norm": _rms_norm,
     "matmul": _matmul,
+    "take": _take,
     **{
         kind: partial(_reduction, kind)
         for kind in ("sum", "prod", "max", "min", "mean", "variance", "std")

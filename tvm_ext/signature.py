@@ -13,3 +13,18 @@ class TensorSpec:
     name: str
     dtype: str
     shape: tuple[Dimension, ...] | None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch."""
+
+    name: str
+    nodes: tuple[str, ...]
+    """The ONNX nodes that it computes."""
+    range: tuple[int, ...]
+    """The work-items that threads share; (1,) if it runs on the calling thread."""
+    bytes: int
+    """The size of the tensors that it takes and gives."""
+    rule: str
+    """The schedule rules that took it."""

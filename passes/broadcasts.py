@@ -1,0 +1,83 @@
+"""Sends Relax's broadcasts through the operator table, and checks their sizes at run time."""
+
+import tvm_ffi
+from tvm import IRModule, ir, relax, transform
+
+from tvm_ext.passes.checks import Message, check_sizes
+from tvm_ext.passes.provenance import span_of
+from tvm_ext.passes.rewriter import rewrite_calls
+from tvm_ext.relay_ops import gradient, table
+from tvm_ext.relay_ops.dtypes import dtype_of
+from tvm_ext.relay_ops.operator import PREFIX, has_shape, shape_of
+
+_TWINS = {f"relax.{x.relax_op}": x for x in table.TABLE.values() if x.relax_op}
+
+
+def ResolveBroadcasts() -> transform.Pass:
+    """Give every broadcast a shape, and a check of whatever only run time can tell.
+
+    Before:  z: Tensor(ndim=2) = R.add(x: [n, 4], y: [m, 4])
+    After:   check(n == k or n == 1, m == k or m == 1), where k is m if n == 1 else n
+             z: Tensor([k, 4]) = elementwise_add(x, y)
+    """
+
+    def run(mod: IRModule, _context: transform.PassContext) -> IRModule:
+        return _with_checks(rewrite_calls(mod, _adopt))
+
+    return transform.module_pass(run, opt_level=0, name="ResolveBroadcasts")
+
+
+def _adopt(builder: relax.BlockBuilder, call: ir.Call, _source: str) -> ir.Expr | None:
+    operator = _TWINS.get(call.op.name)
+    if operator is None or not all(map(has_shape, tensors := operator.tensors(call))):
+        return None
+    kinds = zip(tensors, operator.operands, strict=True)
+    if not all(dtype_of(tensor) in (allowed or operator.dtypes) for tensor, allowed in kinds):
+        return None
+    if not all(isinstance(shape, relax.ShapeExpr) for shape in call.args[len(tensors) :]):
+        return None
+    result = builder.normalize(operator(*call.args))
+    # Relax's logical operators keep their operands' dtype.
+    return result if dtype_of(result) == dtype_of(call) else relax.op.astype(result, dtype_of(call))
+
+
+def _with_checks(mod: IRModule) -> IRModule:
+    builder = relax.BlockBuilder(mod)
+
+    def check_block(block: relax.BindingBlock) -> relax.BindingBlock:
+        # A check goes as early as its sizes are known, so that it does not stand between kernels.
+        runs: list[list[relax.Binding]] = [[]]
+        for binding in block.bindings:
+            runs[-1].append(binding)
+            if isinstance(binding, relax.MatchCast):
+                runs.append([])
+        variable = relax.DataflowVar if isinstance(block, relax.DataflowBlock) else ir.Var
+        for run in runs:
+            found = [check for binding in run for check in _checks(binding.value)]
+            checks = {tvm_ffi.StructuralKey(check[0]): check for check in reversed(found)}
+            if checks:
+                call = builder.normalize(check_sizes(builder, list(checks.values())[::-1]))
+                run.insert(0, relax.VarBinding(variable("checked", call.ty, span_of([])), call))
+        return type(block)([binding for run in runs for binding in run])
+
+    for name, function in mod.functions_items():
+        if isinstance(function, relax.Function):
+            checked = tvm_ffi.structural_map(function, (relax.BindingBlock, check_block))
+            builder.update_func(name, checked)
+    return builder.get()
+
+
+def _checks(call: ir.Expr) -> list[tuple[ir.Expr, Message]]:
+    if operator := table.for_call(call):
+        conditions = operator.broadcast(call).conditions
+    elif gradient.is_gradient(call):
+        conditions = gradient.gradient_broadcast(call).conditions
+    else:
+        return []
+    message: list[str | ir.Expr] = [f"{call.op.name.removeprefix(PREFIX)}: shapes "]
+    for position, operand in enumerate(call.args if conditions else ()):
+        sizes = shape_of(operand) if has_shape(operand) else list(operand.values)
+        message.append(" and [" if position else "[")
+        message += [part for size in sizes for part in (", ", size)][1:]
+        message.append("]")
+    return [(condition, [*message, " do not broadcast"]) for condition in conditions]

@@ -1,0 +1,30 @@
+"""Decomposes the gradient of a broadcast addition."""
+
+from tvm import IRModule, ir, relax, transform
+
+from tvm_ext.passes.rewriter import rewrite_calls
+from tvm_ext.relay_ops import gradient
+from tvm_ext.relay_ops.operator import shape_of
+
+
+def DecomposeGradients() -> transform.Pass:
+    """Turn each elementwise_add_grad into one sum for each operand.
+
+    Before:  dx, dy = elementwise_add_grad(dout: [2, 3], x: [2, 3], y: [2], axis=0)
+    After:   dx[i, j] = dout[i, j];  dy[i] = sum(dout[i, j] for j)
+    """
+
+    def run(mod: IRModule, _context: transform.PassContext) -> IRModule:
+        return rewrite_calls(mod, _decompose)
+
+    return transform.module_pass(run, opt_level=0, name="DecomposeGradients")
+
+
+def _decompose(builder: relax.BlockBuilder, call: ir.Call, _source: str) -> ir.Expr | None:
+    if not gradient.is_gradient(call):
+        return None
+    dout, *operands = call.args
+    pairs = zip(operands, gradient.gradient_broadcast(call).placements, strict=True)
+    return ir.Tuple(
+        [builder.emit_te(gradient.sum_to, dout, shape_of(x), placement) for x, placement in pairs]
+    )

@@ -1,0 +1,58 @@
+"""Makes gathers and scatters safe."""
+
+import numpy as np
+from tvm import IRModule, ir, relax, te, transform
+
+from tvm_ext.errors import Error
+from tvm_ext.passes.checks import check_indices, out_of_range
+from tvm_ext.passes.rewriter import rewrite_calls
+from tvm_ext.relay_ops.operator import has_shape, shape_of
+from tvm_ext.relay_ops.shapes import static_size
+
+_ALONG_AXIS = ("relax.take", "relax.gather_elements", "relax.scatter_elements")
+_BY_TUPLE = ("relax.gather_nd", "relax.scatter_nd")
+
+
+def CheckIndices() -> transform.Pass:
+    """Count negative indices from the end, and raise an Error for one that is out of range.
+
+    Constant indices are checked now, others by a function that runs before the gather.
+    """
+
+    def run(mod: IRModule, _context: transform.PassContext) -> IRModule:
+        return rewrite_calls(mod, _check)
+
+    return transform.module_pass(run, opt_level=0, name="CheckIndices")
+
+
+def _check(builder: relax.BlockBuilder, call: ir.Call, source: str) -> ir.Expr | None:
+    name = call.op.name
+    if name not in _ALONG_AXIS + _BY_TUPLE or getattr(call.attrs, "mode", "fast") != "fast":
+        return None
+    data, indices, *rest = call.args
+    if ir.is_prim_expr(indices):
+        indices = builder.emit_te(lambda at: te.compute((), lambda: at, name="index"), indices)
+    if not (has_shape(data) and has_shape(indices)):
+        return None
+    if name in _ALONG_AXIS:
+        sizes = [shape_of(data)[int(call.attrs.axis or 0)]]
+    else:
+        first = int(getattr(call.attrs, "batch_dims", 0))
+        sizes = shape_of(data)[first : first + int(shape_of(indices)[-1])]
+    if not sizes:
+        return None
+    where = f"node {source}" if source else name.removeprefix("relax.")
+    limits = [static_size(size) for size in sizes]
+    if isinstance(indices, ir.GenericConst) and None not in limits:
+        checked = relax.const(_wrapped(indices.value.numpy(), np.array(limits), where), "int64")
+    else:
+        checked = builder.emit(check_indices(builder, indices, sizes, where))
+    return ir.Call(call.op, [data, checked, *rest], call.attrs)
+
+
+def _wrapped(indices: np.ndarray, sizes: np.ndarray, where: str) -> np.ndarray:
+    entries = indices.reshape(-1, len(sizes))
+    for entry, component in np.argwhere((entries < -sizes) | (entries >= sizes))[:1]:
+        parts = out_of_range(where, entries[entry, component], sizes[component])
+        raise Error("".join(map(str, parts)))
+    return (entries.astype("int64") % np.maximum(sizes, 1)).reshape(indices.shape)

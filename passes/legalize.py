@@ -1,0 +1,31 @@
+"""From Relax operators to TIR functions."""
+
+import tvm
+from tvm import IRModule, relax, transform
+
+from tvm_ext.passes.broadcasts import ResolveBroadcasts
+from tvm_ext.passes.gradients import DecomposeGradients
+from tvm_ext.passes.indices import CheckIndices
+from tvm_ext.passes.views import GatherToViews
+from tvm_ext.relay_ops.strategy import legalize_map
+from tvm_ext.target import TargetLike, resolve_target
+
+
+def Legalize(target: TargetLike = "llvm") -> transform.Pass:
+    """Replace each operator with a call of the function that its strategy gives for `target`."""
+    resolved: tvm.target.Target = resolve_target(target)
+
+    def apply_strategies(mod: IRModule, _context: transform.PassContext) -> IRModule:
+        # The table is read on each run, since users add to it.
+        return relax.transform.LegalizeOps(legalize_map(resolved))(mod)
+
+    return transform.Sequential(
+        [
+            ResolveBroadcasts(),
+            DecomposeGradients(),
+            CheckIndices(),
+            GatherToViews(),
+            transform.module_pass(apply_strategies, opt_level=0, name="ApplyStrategies"),
+        ],
+        name="Legalize",
+    )

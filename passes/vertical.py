@@ -1,0 +1,68 @@
+"""Vertical fusion: producers into the kernels that read them."""
+
+from collections.abc import Sequence
+
+from tvm import IRModule, transform
+
+from tvm_ext.kernel.fusion import Group, Opaque, fuse
+from tvm_ext.kernel.read import Stage
+from tvm_ext.kernel.values import Tensor
+from tvm_ext.kernel.write import tensors_read, write_function
+from tvm_ext.passes.dataflow import Foreign, Launch, Segment, rewrite_segments
+from tvm_ext.schedules.rule import declined, with_declined
+
+_NAME_PARTS = 4
+
+
+def FuseVertically() -> transform.Pass:
+    """Group the blocks of a legalized module into kernels, through views and reductions.
+
+    Before:  h = add(x, skip);  m = mean(h * h);  y = h / sqrt(m)       five calls
+    After:   h, y = fused(x, skip)                                      one pass over memory
+
+    Each kernel is the list of its blocks. Its "tvm_ext.declined" says why it was not fused further.
+    """
+
+    def run(mod: IRModule, _context: transform.PassContext) -> IRModule:
+        return rewrite_segments(mod, _fuse)
+
+    return transform.module_pass(run, opt_level=0, name="FuseVertically")
+
+
+def _fuse(segment: Segment) -> None:
+    steps: list[Stage | Opaque] = []
+    for step in segment.steps:
+        steps += step.stages if isinstance(step, Launch) else [step]
+    origin = {x: step for step in segment.steps if isinstance(step, Launch) for x in step.stages}
+    for group in fuse(steps, segment.escaping):
+        if isinstance(group, Group):
+            launches = list(dict.fromkeys(origin[stage] for stage in group.stages))
+            needed = set(group.inputs)
+            inputs = [
+                x for x in tensors_read(group.stages) if x in needed or x.constant is not None
+            ]
+            call_fused(segment, launches, group.stages, inputs, group.outputs, group.declined)
+        else:
+            assert isinstance(group, Foreign)
+            segment.keep(group)
+
+
+def call_fused(
+    segment: Segment,
+    launches: Sequence[Launch],
+    stages: Sequence[Stage],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    reasons: list[str],
+) -> None:
+    """Emit one call in place of stages that come from `launches`."""
+    function, sizes = write_function(stages, inputs, outputs)
+    earlier = [reason for launch in launches for reason in declined(launch.function)]
+    words = (word for launch in launches for word in launch.name.name_hint.split("_"))
+    parts = dict.fromkeys(word.rstrip("0123456789") for word in words if word != "elementwise")
+    name = segment.add(
+        with_declined(function, earlier + reasons), "_".join(list(parts)[:_NAME_PARTS])
+    )
+    segment.call(
+        name, [*inputs, *sizes], outputs, [x for launch in launches for x in launch.sources]
+    )

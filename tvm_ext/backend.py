@@ -1,0 +1,73 @@
+"""ONNX's backend interface, as a module: `prepare(model).run(inputs)`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend import base
+
+from tvm_ext import api
+from tvm_ext.errors import Error
+
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+
+class _Prepared(base.BackendRep):
+    def __init__(self, model: api.Model) -> None:
+        self._model = model
+
+    def run(self, inputs: Any, **_options: Any) -> tuple[Any, ...]:
+        """`inputs` is a mapping, a list in the model's order, or the only input."""
+        if not isinstance(inputs, Mapping):
+            arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
+            names = [spec.name for spec in self._model.inputs]
+            if len(arrays) != len(names):
+                raise Error(f"the model takes {len(names)} inputs {names}, given {len(arrays)}")
+            inputs = dict(zip(names, arrays, strict=True))
+        outputs = self._model.run(inputs)
+        names = [spec.name for spec in self._model.outputs]
+        return base.namedtupledict("Outputs", names)(*(outputs[name] for name in names))
+
+
+def supports_device(device: str) -> bool:
+    return device.partition(":")[0] == "CPU"
+
+
+def is_compatible(model: onnx.ModelProto, device: str = "CPU", **_options: Any) -> bool:
+    return supports_device(device)
+
+
+def prepare(model: onnx.ModelProto, device: str = "CPU", **_options: Any) -> base.BackendRep:
+    if not supports_device(device):
+        raise Error(f"device {device!r} is not supported; use 'CPU'")
+    return _Prepared(api.compile(model))
+
+
+def run_model(
+    model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any
+) -> tuple[Any, ...]:
+    return prepare(model, device, **options).run(inputs)
+
+
+def run_node(
+    node: onnx.NodeProto,
+    inputs: Sequence[Any],
+    device: str = "CPU",
+    outputs_info: Any = None,
+    opset_version: int | None = None,
+    **options: Any,
+) -> tuple[Any, ...]:
+    """Run one node on a value for each of its named inputs."""
+    helper = onnx.helper
+    arrays = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
+    specs = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in arrays.items()
+    ]
+    results = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+    opset = helper.make_opsetid(node.domain, opset_version or onnx.defs.onnx_opset_version())
+    model = helper.make_model(
+        helper.make_graph([node], "node", specs, results), opset_imports=[opset]
+    )
+    return run_model(onnx.shape_inference.infer_shapes(model), arrays, device, **options)

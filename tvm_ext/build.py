@@ -1,0 +1,81 @@
+"""Builds an ONNX graph, at given shapes, into a program."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import tvm
+from tvm import IRModule, ir, relax, transform
+
+from tvm_ext.errors import Error, first_line
+from tvm_ext.frontend import Graph, to_relax
+from tvm_ext.passes.dataflow import called_function
+from tvm_ext.passes.provenance import sources_of
+from tvm_ext.pipeline import kernel_passes, lowering_passes
+from tvm_ext.runtime.program import Program
+from tvm_ext.schedules.rule import RANGE, RULE
+from tvm_ext.signature import Kernel
+
+# Our kernels share their subexpressions already.
+_CONFIG = {"tirx.disable_cse_tir": True}
+_building = threading.Lock()  # TVM's block builders keep one stack for all threads
+
+
+def build(
+    graph: Graph,
+    shapes: Mapping[str, tuple[int, ...]],
+    values: Mapping[str, np.ndarray],
+    target: tvm.target.Target,
+) -> Program:
+    outer = transform.PassContext.current()
+    context = transform.PassContext(
+        opt_level=outer.opt_level, instruments=outer.instruments, config={**_CONFIG, **outer.config}
+    )
+    with _building:
+        mod = to_relax(graph, shapes, values)
+        types = mod["main"].ret_ty.fields
+        try:
+            with target, context:
+                mod = transform.Sequential(kernel_passes(target))(mod)
+                kernels = _kernels(mod)
+                mod = transform.Sequential(lowering_passes())(mod)
+                executable = relax.build(mod, target, relax_pipeline=None)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise Error(f"TVM cannot compile the model: {first_line(error)}") from error
+    inputs = tuple(replace(spec, shape=shapes[spec.name]) for spec in graph.inputs)
+    outputs = tuple(
+        replace(spec, shape=_static_shape(ty) if _static_shape(ty) is not None else spec.shape)
+        for spec, ty in zip(graph.outputs, types, strict=True)
+    )
+    return Program(executable, inputs, outputs, kernels)
+
+
+def _static_shape(ty: relax.TensorType) -> tuple[int, ...] | None:
+    if not isinstance(ty.shape, relax.ShapeExpr):
+        return None
+    sizes = tuple(getattr(size, "value", None) for size in ty.shape.values)
+    return None if None in sizes else sizes  # type: ignore[return-value]
+
+
+def _bytes(ty: ir.Type) -> int:
+    if isinstance(ty, ir.TupleType):
+        return sum(map(_bytes, ty.fields))
+    if isinstance(ty, relax.TensorType) and (shape := _static_shape(ty)) is not None:
+        return int(np.prod(shape)) * tvm.DataType(str(ty.dtype)).itemsize
+    return 0
+
+
+def _kernels(mod: IRModule) -> tuple[Kernel, ...]:
+    bindings = [binding for block in mod["main"].body.blocks for binding in block.bindings]
+    return tuple(
+        Kernel(
+            name=binding.value.args[0].name_hint,
+            nodes=sources,
+            range=tuple(map(int, function.attrs.get(RANGE, [1]))),
+            bytes=_bytes(binding.value.args[1].ty) + _bytes(binding.var.ty),
+            rule=str(function.attrs[RULE]),
+        )
+        for binding, sources in zip(bindings, sources_of(bindings), strict=True)
+        if (function := called_function(mod, binding.value)) is not None
+    )

@@ -1,0 +1,49 @@
+"""The way of a Relax module, from operators to what the VM runs."""
+
+from tvm import IRModule, relax, transform
+
+from tvm_ext import passes
+from tvm_ext.target import TargetLike, resolve_target
+
+
+def kernel_passes(target: TargetLike) -> list[transform.Pass]:
+    """Leave one `call_tir` of a scheduled function for each launch."""
+    return [
+        relax.transform.DecomposeOpsForInference(),
+        relax.transform.ConvertToDataflow(min_size=1),
+        relax.backend.DispatchSampling(),
+        relax.backend.DispatchSortScan(),
+        passes.Legalize(target),
+        passes.RestoreUnitLoops(),
+        passes.FuseVertically(),
+        passes.FuseHorizontally(),
+        passes.Schedule(target),
+    ]
+
+
+def lowering_passes() -> list[transform.Pass]:
+    """Plan memory and lower to the VM. No result is made a view, so none aliases an input."""
+    return [
+        relax.transform.ToNonDataflow(),
+        relax.transform.RemovePurityChecking(),
+        relax.transform.CallTIRRewrite(),
+        relax.transform.StaticPlanBlockMemory(),
+        relax.transform.LowerAllocTensor(),
+        relax.transform.KillAfterLastUse(),
+        relax.transform.LowerRuntimeBuiltin(),
+        relax.transform.ComputePrimValue(),
+        relax.transform.VMShapeLower(),
+        relax.transform.AttachGlobalSymbol(),
+    ]
+
+
+def get_pipeline(target: TargetLike = "llvm") -> transform.Pass:
+    """The pass to give `tvm.compile` as `relax_pipeline`."""
+    resolved = resolve_target(target)
+    steps = transform.Sequential(kernel_passes(resolved) + lowering_passes())
+
+    def run(mod: IRModule, _context: transform.PassContext) -> IRModule:
+        with resolved:
+            return steps(mod)
+
+    return transform.module_pass(run, opt_level=0, name="tvm_ext")

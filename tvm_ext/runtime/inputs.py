@@ -1,0 +1,125 @@
+"""Checks what a caller feeds a model, and brings it into the form that kernels read."""
+
+import difflib
+import operator
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tvm_ext.errors import Error, first_line
+from tvm_ext.signature import TensorSpec
+
+Shape = tuple[int, ...]
+
+
+def check_names(given: Iterable[Any], specs: Sequence[TensorSpec], where: str) -> None:
+    names = [spec.name for spec in specs]
+    for name in given:
+        if name not in names:
+            close = difflib.get_close_matches(str(name), names, 1)
+            hint = f"did you mean {close[0]!r}? " if close else ""
+            raise Error(
+                f"unknown input {name!r}{where}: {hint}the model's inputs are {_list(names)}"
+            )
+
+
+def _list(names: Collection[str]) -> str:
+    return ", ".join(map(repr, names)) or "none"
+
+
+def describe(shape: Sequence[int | str | None]) -> str:
+    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def as_shape(name: str, shape: Any) -> Shape:
+    try:
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        sizes = (-1,)
+    if min(sizes, default=0) < 0:
+        raise Error(f"the shape of input {name!r} must list sizes of at least 0, not {shape!r}")
+    return sizes
+
+
+def bind_dimensions(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> dict[str, int]:
+    """Check shapes against the model's, and return the sizes of the named dimensions.
+
+    Exporters give one name to dimensions that broadcast, so a name that has two sizes is left out
+    rather than refused: the operators that meet them decide.
+    """
+    sizes: dict[str, set[int]] = {}
+    for spec in specs:
+        if spec.shape is None or (shape := shapes.get(spec.name)) is None:
+            continue
+        pairs = list(zip(spec.shape, shape, strict=False))
+        if len(shape) != len(spec.shape) or any(isinstance(a, int) and a != b for a, b in pairs):
+            fault = "size" if len(shape) == len(spec.shape) else "rank"
+            raise Error(
+                f"input {spec.name!r} has the wrong {fault}: "
+                f"expected shape {describe(spec.shape)}, given {describe(shape)}"
+            )
+        for declared, size in pairs:
+            if isinstance(declared, str):
+                sizes.setdefault(declared, set()).add(size)
+    return {name: min(found) for name, found in sizes.items() if len(found) == 1}
+
+
+class Feeder:
+    """Turns a mapping of inputs into aligned, contiguous arrays in the model's order and dtypes."""
+
+    def __init__(self, specs: Sequence[TensorSpec]) -> None:
+        self._specs = specs
+        self._dtypes = [(spec.name, np.dtype(spec.dtype)) for spec in specs]
+
+    def __call__(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
+        if not isinstance(inputs, Mapping):
+            raise Error(f"inputs must map names to arrays, but are a {type(inputs).__name__}")
+        try:
+            arrays = [
+                x
+                if type(x := inputs[name]) is np.ndarray and x.dtype == dtype and x.flags.carray
+                else _convert(name, x, dtype)
+                for name, dtype in self._dtypes
+            ]
+            if len(inputs) == len(arrays):
+                return arrays
+        except KeyError:
+            pass
+        check_names(inputs, self._specs, "")
+        missing = (
+            f"{spec.name!r} ({spec.dtype}{describe(spec.shape) if spec.shape else ''})"
+            for spec in self._specs
+            if spec.name not in inputs
+        )
+        raise Error(f"missing input {', '.join(missing)}; given {_list(inputs)}")
+
+
+def _convert(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(f"input {name!r} is not an array of numbers: {first_line(error)}") from None
+    if array.dtype.kind not in "biuf" and array.dtype != ml_dtypes.bfloat16:
+        raise Error(f"input {name!r} has the wrong dtype: expected {dtype}, given {array.dtype}")
+    with np.errstate(all="ignore"):
+        converted = np.require(array, dtype, ["C", "A"])
+    if converted.dtype != array.dtype:
+        if dtype.kind in "biu":
+            lost = converted != array
+        else:
+            lost = np.isinf(converted) & np.isfinite(array)
+        if lost.any():
+            raise Error(
+                f"input {name!r} has the wrong dtype: expected {dtype}, given {array.dtype} "
+                f"with the value {array[lost].flat[0]}, which does not fit"
+            )
+    return converted if converted.flags.writeable else _writable_view(converted)
+
+
+def _writable_view(array: np.ndarray) -> np.ndarray:
+    """TVM's DLPack refuses a read-only array, though no kernel writes to an input."""
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)).view(array.dtype)

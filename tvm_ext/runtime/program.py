@@ -1,0 +1,44 @@
+"""A model compiled for one set of shapes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from tvm_ext.runtime.threads import call_with_threads
+from tvm_ext.signature import Kernel, TensorSpec
+
+
+@dataclass
+class Program:
+    executable: relax.VMExecutable
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    kernels: tuple[Kernel, ...]
+
+    def __post_init__(self) -> None:
+        self._idle: list[Callable[..., Any]] = []
+        # NumPy's DLPack has no bfloat16, so such tensors are copied.
+        self._copies = any(spec.dtype == "bfloat16" for spec in self.inputs + self.outputs)
+
+    def load(self) -> None:
+        """Generate the machine code, and make a VM. A VM serves one call at a time."""
+        self._idle.append(relax.VirtualMachine(self.executable, tvm.cpu())["main"])
+
+    def run(self, arrays: Sequence[np.ndarray], threads: int) -> list[np.ndarray]:
+        """The results lie in the VM's pool, to which they return when the caller drops them."""
+        try:
+            main = self._idle.pop()
+        except IndexError:
+            self.load()
+            return self.run(arrays, threads)
+        arguments = map(tvm.runtime.tensor, arrays) if self._copies else arrays
+        results = call_with_threads(threads, main, *arguments)
+        self._idle.append(main)  # one that failed is dropped, with the state that it was in
+        return [x.numpy() for x in results] if self._copies else list(map(np.from_dlpack, results))
+
+    def source(self) -> str:
+        return "".join(module.inspect_source("ll") for module in self.executable.mod.imports)
