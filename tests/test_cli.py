@@ -61,6 +61,13 @@ assert not {"tvm", "numpy", "onnx"} & set(sys.modules)
     assert all(word in result.stdout for word in ("demo", "bench", "--shape", "--threads"))
 
 
+def test_a_command_does_not_wait_for_pytorch(tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('PyTorch was imported')")
+    script = "from tvm_ext.cli import main; raise SystemExit(main(['run', 'add.onnx']))"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
 def test_demo(cli):
     out, err = cli("demo", "--threads", "1")
     assert all(text in out for text in ("kernel", "project", "Agrees with NumPy", "One run takes"))

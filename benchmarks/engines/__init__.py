@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from benchmarks.case import Case
+from tvm_ext.cli.startup import import_tvm_without_torch
 
 PEERS = ("onnxruntime", "openvino", "inductor", "xla")
 FLOOR = "copy"
@@ -34,5 +35,7 @@ class Prepared:
 
 def load(engine: str) -> Callable[[Case, int], Prepared]:
     """Import the engine, so that compile times leave its imports out."""
+    if engine not in PEERS:
+        import_tvm_without_torch()
     module, function = _ENTRY_POINTS[engine]
     return getattr(importlib.import_module(f"{__name__}.{module}"), function)

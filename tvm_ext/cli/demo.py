@@ -8,6 +8,7 @@ import onnx
 import tvm_ext
 from tvm_ext.cli.display import counted, format_shape, format_time, progress, say, show_table
 from tvm_ext.cli.measure import largest_difference, median_times
+from tvm_ext.cli.startup import import_tvm_without_torch
 from tvm_ext.errors import Error
 
 TOKENS, WIDTH = 256, 192
@@ -56,6 +57,7 @@ def show_demo(target: str, threads: int | None) -> None:
 
     say(f"A linear layer, SiLU, a residual and an RMS norm, on {TOKENS}x{WIDTH} floats")
     with progress("Compiling"):
+        import_tvm_without_torch()
         start = time.perf_counter()
         model = tvm_ext.compile(source, target=target, threads=threads)
         seconds = time.perf_counter() - start

@@ -11,6 +11,7 @@ import tvm_ext
 from tvm_ext.cli.array_files import read_inputs
 from tvm_ext.cli.display import counted, format_time, progress, say
 from tvm_ext.cli.random_inputs import parse_shapes, random_inputs
+from tvm_ext.cli.startup import import_tvm_without_torch
 from tvm_ext.errors import Error
 from tvm_ext.signature import TensorSpec
 
@@ -37,6 +38,7 @@ def compile_and_run(
     shapes = parse_shapes(shape_arguments)
     inputs = read_inputs(input_arguments)
     with progress(f"Compiling {path.name}"):
+        import_tvm_without_torch()
         start = time.perf_counter()
         # Left unpinned, the model still names its dimensions, so one --shape can size several
         # inputs. The first run pins them.
