@@ -231,15 +231,18 @@ class Index:
         if self.constant is not None:
             return Index.of(self.constant // size)
         limits = self.bounds()
-        if size > 0 and limits and (low := limits[0].constant) is not None:
-            if low // size:
-                return (self - low // size * size) // size + low // size
-            # (g·a + b) // (g·c) is a // c when 0 <= b < g.
-            for common in sorted({math.gcd(f, size) for m, f in self.terms.items() if m})[::-1]:
-                coarse, fine = (self - self.offset % common)._divide_terms(Index.of(common))
-                if common > 1 and (fine + self.offset % common).lies_within(Index.of(common)):
-                    return coarse // (size // common)
-        return self._nested_quotient(Index.of(size))
+        if size < 0 or limits is None:
+            return self._nested_quotient(Index.of(size))
+        # (g·a + b) // (g·c) is (a + b // g) // c, and b // g may be a constant.
+        factors = {math.gcd(factor, size) for monomial, factor in self.terms.items() if monomial}
+        for common in sorted({size, *factors} - {1}, reverse=True):
+            coarse, fine = self._divide_terms(Index.of(common))
+            if (limits := fine.bounds()) and (low := limits[0].constant) is not None:
+                carry = low // common
+                if (fine - carry * common).lies_within(Index.of(common)):
+                    return (coarse + carry) // (size // common)
+        whole = self.offset // size
+        return (self - whole * size)._nested_quotient(Index.of(size)) + whole
 
     def _nested_quotient(self, divisor: Index) -> Index:
         for atom in self.atoms:
