@@ -39,6 +39,7 @@ class Foreign(Opaque):
     """Any other binding. It is written back unchanged."""
 
     binding: relax.Binding
+    sources: tuple[str, ...]
 
 
 class Segment:
@@ -103,7 +104,7 @@ class Segment:
                     return launch
         reads = [tensor for used in relax.analysis.free_vars(value) for tensor in self._parts(used)]
         is_tensor = has_shape(var) and dtype_of(var) in DTYPES
-        return Foreign(reads, [self._tensor(var)] if is_tensor else [], binding)
+        return Foreign(reads, [self._tensor(var)] if is_tensor else [], binding, sources)
 
     def _launch(self, call: ir.Call, function: tirx.PrimFunc, sources: tuple[str, ...]) -> Launch:
         name, fields = call.args[0], call.args[1].fields
@@ -124,7 +125,12 @@ class Segment:
         else:
             for var in relax.analysis.free_vars(step.binding.value):
                 self._restore(var)
-            self._written.append(step.binding)
+            binding = step.binding
+            if binding.var.span is None and called_function(self._builder.get(), binding.value):
+                # Its neighbours, which told where it comes from, are about to be fused.
+                named = self._bind(binding.value, span_of(step.sources))
+                binding = relax.VarBinding(binding.var, named)
+            self._written.append(binding)
 
     def add(self, function: tirx.PrimFunc, name: str) -> ir.GlobalVar:
         """Put a function in the module, unless an equal one is there."""
