@@ -1,5 +1,6 @@
 """Collects the TIR statements of a kernel."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -44,22 +45,32 @@ class Builder:
     def parameter(self, tensor: Tensor, name: str) -> ir.Var:
         """A buffer to take as an argument. It need be aligned only to an element."""
         buffer = declare(tensor, name, data_alignment=item_size(tensor.dtype), layout=None)
-        self.buffers[tensor] = self._flat(tensor, f"{name}_flat", "global")
+        self.buffers[tensor] = self._flat(tensor, f"{name}_flat")
         self.emit(tirx.DeclBuffer(self.buffers[tensor], data=buffer.data))
         return buffer
 
-    def allocate(self, tensor: Tensor, scope: str = "global") -> None:
-        self.buffers[tensor] = self._flat(tensor, tensor.name, scope)
+    def allocate(self, tensor: Tensor) -> None:
+        self.buffers[tensor] = self._flat(tensor, tensor.name)
         self.emit(tirx.AllocBuffer(self.buffers[tensor]))
 
-    def _flat(self, tensor: Tensor, name: str, scope: str) -> ir.Var:
+    def allocate_registers(self, tensor: Tensor) -> None:
+        """For a tensor that is accessed only at constant positions."""
+        self.buffers[tensor] = self._registers(stored_dtype(tensor.dtype), tensor.size.offset)
+
+    def _flat(self, tensor: Tensor, name: str) -> ir.Var:
         size, dtype = tirx.max(self.index(tensor.size), integer(1)), stored_dtype(tensor.dtype)
-        return tirx.decl_buffer(
-            [size], dtype, name, scope=scope, data_alignment=item_size(dtype), layout=None
-        )
+        return tirx.decl_buffer([size], dtype, name, data_alignment=item_size(dtype), layout=None)
+
+    def _registers(self, dtype: str, count: int) -> ir.Var:
+        """Stack memory, which LLVM turns into registers. TVM puts a local buffer on the heap."""
+        buffer = tirx.decl_buffer([count], dtype, "r", data_alignment=item_size(dtype), layout=None)
+        words = math.ceil(count * item_size(dtype) / 8)
+        memory = tirx.call_intrin(buffer.data.ty, "tirx.tvm_stack_alloca", "shape", words)
+        self.emit(tirx.DeclBuffer(buffer, data=memory))
+        return buffer
 
     def hold(self, value: ir.Expr) -> ir.Expr:
-        """Name a value, through a local buffer that becomes a register.
+        """Name a value, by storing it in a register.
 
         TVM's simplifier substitutes a Bind back in, which grows exponentially, and then applies
         identities that fail for NaN and overflow. It cannot see through a load.
@@ -71,9 +82,7 @@ class Builder:
         count, registers = int(lanes or 1), self._scopes[-1].registers
         buffer, used = registers.get(dtype, (None, _REGISTERS_PER_BUFFER))
         if used + count > _REGISTERS_PER_BUFFER:
-            size = max(count, _REGISTERS_PER_BUFFER)
-            buffer, used = tirx.decl_buffer([size], dtype, "r", scope="local", layout=None), 0
-            self.emit(tirx.AllocBuffer(buffer))
+            buffer, used = self._registers(dtype, max(count, _REGISTERS_PER_BUFFER)), 0
         registers[dtype] = buffer, used + count
         at = [tirx.Ramp(used, 1, count) if count > 1 else tirx.IntImm("int32", used)]
         self.emit(tirx.BufferStore(buffer, value, at))

@@ -187,7 +187,7 @@ class _Matmul:
         with builder.loop(tiles), ExitStack() as depth:
             scalars = [self._scalar(builder, first + row) for row in range(rows)]
             products = [(scalar, panel) for scalar in scalars for panel in panels]
-            builder.allocate(registers, "local")
+            builder.allocate_registers(registers)
             write(registers, ZERO, [const(0, self._dtype)] * len(slots))
             for axis in self._depth:
                 depth.enter_context(builder.loop(axis))

@@ -87,7 +87,7 @@ class _Sweep:
         ]
         pairs = list(zip(totals, (store.value for store in self._results), strict=True))
         for total in totals:
-            self._builder.allocate(total, "local")
+            self._builder.allocate_registers(total)
 
         every = Axis(width)
         starts = [values.identity(node.detail.combiner, total.dtype) for total, node in pairs]
