@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from tvm_ext.geometry.index import Axis, Index, unflatten, volume
 from tvm_ext.kernel import costs, nests, values
-from tvm_ext.kernel.loops import MAX_PIECES, align, refine, unify
+from tvm_ext.kernel.loops import MAX_PIECES, align, refine, unify, unroll_short_reductions
 from tvm_ext.kernel.nests import Nest, Rewriter, Store
 from tvm_ext.kernel.read import Stage, operand_load
 from tvm_ext.kernel.values import Tensor, Value
@@ -227,6 +227,8 @@ def _inline(stage: Stage, nest: Nest, stages: Sequence[Stage]) -> Nest:
     ):
         raise _Declined("its reader would divide or test a position for each element")
     refined = align(refined)
+    if len({node.axes for node in nests.reductions(refined)}) > 1:
+        refined = unroll_short_reductions(refined)
     _check_reductions(refined, _narrowest_dot(inlined))
     return refined
 

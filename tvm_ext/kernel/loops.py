@@ -4,13 +4,15 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tvm_ext.geometry.index import ZERO, Axis, Index, Quotient
+from tvm_ext.geometry.index import ZERO, Axis, Index, Quotient, volume
 from tvm_ext.kernel import nests, values
 from tvm_ext.kernel.nests import Nest, Rewriter, reshaped
-from tvm_ext.kernel.values import Value, walk
+from tvm_ext.kernel.values import Value, apply, walk
 
 MAX_PIECES = 512
 """Stores in one nest; each is a loop in the generated code."""
+
+_SHORT_REDUCTION = 4
 
 Step = dict[Axis, Sequence[Axis]]
 
@@ -108,6 +110,32 @@ def _cut_at(nest: Nest, condition: Value, axis: Axis, at: Index) -> Nest:
         else:
             result.append(store)
     return tuple(result)
+
+
+def unroll_short_reductions(nest: Nest) -> Nest:
+    """Write out reductions of a few terms, if all are such and no store runs along their loops."""
+    stored = {axis for store in nest for axis in store.axes}
+
+    def is_short(node: Value) -> bool:
+        terms = volume(node.detail.axes).constant or _SHORT_REDUCTION + 1
+        return terms <= _SHORT_REDUCTION and stored.isdisjoint(node.detail.axes)
+
+    def unrolled(_old: Value, node: Value) -> Value:
+        if node.op != "reduce":
+            return node
+        axes = node.detail.axes
+        points = itertools.product(*(map(Index.of, range(axis.extent.offset)) for axis in axes))
+        total, *terms = (Rewriter(dict(zip(axes, at, strict=True)))(node.args[0]) for at in points)
+        for term in terms:
+            total = apply(node.detail.combiner, total, term)
+        return total
+
+    reductions = nests.reductions(nest)
+    return (
+        Rewriter(then=unrolled).nest(nest)
+        if reductions and all(map(is_short, reductions))
+        else nest
+    )
 
 
 def collapse(nest: Nest) -> Nest:

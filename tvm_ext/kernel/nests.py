@@ -29,6 +29,11 @@ class Store:
         return Store(tensor, row_major(axes), value, tuple(axes))
 
     @property
+    def loops(self) -> frozenset[Axis]:
+        """Its axes, and those of the reduction that is its whole value."""
+        return frozenset(self.axes + (self.value.detail.axes if self.value.op == "reduce" else ()))
+
+    @property
     def loaded(self) -> Value:
         """The value, read back from where it was stored."""
         return values.load(self.tensor, self.index)

@@ -14,10 +14,12 @@ from tvm_ext.kernel.values import Tensor, item_size
 from tvm_ext.kernel.write import declare
 
 _REGISTERS_PER_BUFFER = 1024
+_TVM_ALIGNMENT = 64
 
 
 @dataclass
 class _Scope:
+    axis: Axis | None = None
     statements: list[tirx.Stmt] = field(default_factory=list)
     registers: dict[str, tuple[ir.Var, int]] = field(default_factory=dict)
 
@@ -42,9 +44,10 @@ class Builder:
     def index(self, index: Index) -> ir.Expr:
         return to_tir(index, self.variables.__getitem__)
 
-    def parameter(self, tensor: Tensor, name: str) -> ir.Var:
-        """A buffer to take as an argument. It need be aligned only to an element."""
-        buffer = declare(tensor, name, data_alignment=item_size(tensor.dtype), layout=None)
+    def parameter(self, tensor: Tensor, name: str, aligned: bool = False) -> ir.Var:
+        """A buffer to take as an argument. NumPy aligns an array only to an element."""
+        alignment = _TVM_ALIGNMENT if aligned else item_size(tensor.dtype)
+        buffer = declare(tensor, name, data_alignment=alignment, layout=None)
         self.buffers[tensor] = self._flat(tensor, f"{name}_flat")
         self.emit(tirx.DeclBuffer(self.buffers[tensor], data=buffer.data))
         return buffer
@@ -95,7 +98,19 @@ class Builder:
             yield
         else:
             with self.count(self.index(axis.extent), axis.name) as self.variables[axis]:
+                self._scopes[-1].axis = axis
                 yield
+
+    @property
+    def opened(self) -> Axis | None:
+        """The axis of the innermost loop, while its body is empty."""
+        return None if self._scopes[-1].statements else self._scopes[-1].axis
+
+    @contextmanager
+    def before_loop(self) -> Iterator[None]:
+        scope = self._scopes.pop()
+        yield
+        self._scopes.append(scope)
 
     @contextmanager
     def count(

@@ -18,6 +18,7 @@ from tvm_ext.kernel.values import Tensor, Value, loads, walk
 from tvm_ext.schedules.builder import Builder
 from tvm_ext.schedules.cpu.clusters import shared_axes
 from tvm_ext.schedules.cpu.context import Context
+from tvm_ext.schedules.cpu.traffic import with_hints
 from tvm_ext.schedules.cpu.sweeps import emit_sweep, outermost_first
 from tvm_ext.schedules.cpu.tasks import (
     Block,
@@ -44,13 +45,16 @@ def schedule(nest: Nest, context: Context, chunks: Sequence[Block] = ()) -> Plan
     outputs = {store.tensor for store in nest}
     scratch = [store.tensor for sweep in sweeps for store in sweep if store.tensor not in outputs]
 
+    hinted = with_hints(sweeps, [*chunks, *blocks], context.streamed)
+
     def emit(builder: Builder) -> None:
-        for sweep in sweeps:
-            emit_sweep(builder, context.machine, sweep)
+        for sweep, hints in hinted:
+            emit_sweep(builder, context.machine, sweep, hints)
 
     rule = "reduction" if nests.reductions(nest) else "elementwise"
     work = work_of(nest) * volume(chunk.outer for chunk in chunks).estimate()
-    return Plan([[Member(rule, [*chunks, *blocks], work, scratch, emit)]])
+    streams = any(hints.streamed for _, hints in hinted)
+    return Plan([[Member(rule, [*chunks, *blocks], work, scratch, emit, streams)]])
 
 
 def _with_statistics(nest: Nest, outer: Sequence[Axis]) -> list[Store]:
@@ -71,13 +75,9 @@ def _with_statistics(nest: Nest, outer: Sequence[Axis]) -> list[Store]:
         return node.axes.isdisjoint(inner) and any(x.detail in reduced for x in loads([node]))
 
     users = [*stores, *body]
-    roots = [store.value for store in users if not inner.isdisjoint(_loops(store))]
+    roots = [store.value for store in users if not inner.isdisjoint(store.loops)]
     derived = Rewriter(known={node: set_aside(node) for node in nests.maximal(roots, is_statistic)})
     return [*stores[len(reduced) :], *derived.nest(users)]
-
-
-def _loops(store: Store) -> frozenset[Axis]:
-    return frozenset(store.axes + (store.value.detail.axes if store.value.op == "reduce" else ()))
 
 
 def _sweeps(stores: list[Store]) -> list[Nest]:
@@ -93,7 +93,7 @@ def _sweeps(stores: list[Store]) -> list[Nest]:
 
     sweeps: dict[tuple[int, frozenset[Axis]], Nest] = {}
     for store in sorted(stores, key=level):
-        key = (level(store), _loops(store))
+        key = (level(store), store.loops)
         sweeps[key] = (*sweeps.get(key, ()), store)
     return list(sweeps.values())
 

@@ -4,18 +4,17 @@ import itertools
 
 from tvm_ext.geometry.index import Axis, Index, volume
 from tvm_ext.kernel import nests
-from tvm_ext.kernel.loops import collapse
+from tvm_ext.kernel.loops import collapse, unroll_short_reductions
 from tvm_ext.kernel.nests import Nest, Rewriter, Store
 from tvm_ext.kernel.values import Value, apply
 from tvm_ext.schedules.cpu.sweeps import outermost_first
 from tvm_ext.schedules.cpu.tasks import GRAIN
 
-_SHORT_REDUCTION = 4
 
 
 def clusters(nest: Nest) -> list[Nest]:
     found: list[Nest] = []
-    stores = [store for store in _unroll_short_reductions(nest) if volume(store.axes) != 0]
+    stores = [store for store in unroll_short_reductions(nest) if volume(store.axes) != 0]
     for store in sorted(stores, key=lambda store: not store.value.reductions):
         home = next((n for n, cluster in enumerate(found) if _belongs(store, cluster)), None)
         if home is None:
@@ -50,27 +49,3 @@ def _belongs(store: Store, cluster: Nest) -> bool:
     return max(rests) == 1 or (bool(shared) and max(rests) <= GRAIN)
 
 
-def _unroll_short_reductions(nest: Nest) -> Nest:
-    """Write out reductions of a few terms, if no store runs along their loops."""
-    stored = {axis for store in nest for axis in store.axes}
-
-    def is_short(node: Value) -> bool:
-        terms = volume(node.detail.axes).constant or _SHORT_REDUCTION + 1
-        return terms <= _SHORT_REDUCTION and stored.isdisjoint(node.detail.axes)
-
-    def unrolled(_old: Value, node: Value) -> Value:
-        if node.op != "reduce":
-            return node
-        axes = node.detail.axes
-        points = itertools.product(*(map(Index.of, range(axis.extent.offset)) for axis in axes))
-        total, *terms = (Rewriter(dict(zip(axes, at, strict=True)))(node.args[0]) for at in points)
-        for term in terms:
-            total = apply(node.detail.combiner, total, term)
-        return total
-
-    reductions = nests.reductions(nest)
-    return (
-        Rewriter(then=unrolled).nest(nest)
-        if reductions and all(map(is_short, reductions))
-        else nest
-    )

@@ -1,6 +1,6 @@
 """What a rule is given besides its nest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from tvm_ext.kernel.nests import Nest
@@ -18,6 +18,8 @@ Rule = Callable[[Nest, "Context"], Plan]
 class Context:
     machine: Machine
     rules: Sequence[Rule]
+    streamed: Collection[Tensor]
+    """Outputs that should pass the caches by."""
     temporaries: list[Tensor] = field(default_factory=list)
     """Tensors that one phase of the kernel writes for another."""
     packed: list[Packed] = field(default_factory=list)

@@ -14,11 +14,12 @@ from tvm_ext.kernel.storage import widen
 from tvm_ext.kernel.values import Tensor, Value, apply
 from tvm_ext.kernel.write import close, sizes_used
 from tvm_ext.schedules.builder import Builder
-from tvm_ext.schedules.cpu import blocked, hoist, matmul, partial
+from tvm_ext.schedules.cpu import blocked, caches, hoist, matmul, partial
 from tvm_ext.schedules.cpu.context import Context
 from tvm_ext.schedules.cpu.launch import emit_phase
 from tvm_ext.schedules.cpu.machine import Machine
 from tvm_ext.schedules.cpu.packing import Packed
+from tvm_ext.schedules.cpu.shortcuts import prepare
 from tvm_ext.schedules.cpu.tasks import Plan
 from tvm_ext.schedules.rule import RANGE, RULE, with_declined
 
@@ -38,11 +39,12 @@ class Scheduled:
 def schedule_kernel(
     stages: Sequence[Stage], inputs: Sequence[Tensor], outputs: Sequence[Tensor], machine: Machine
 ) -> Scheduled:
-    context = Context(machine, RULES)
     groups = [group for group in fuse(stages, outputs) if isinstance(group, Group)]
-    plan = Plan()
+    stores = [store for group in groups for store in group.nest]
+    streamed = caches.worth_streaming(stores, outputs) if machine.can_stream else []
+    context, plan = Context(machine, RULES, streamed), Plan()
     for level in _levels(groups):
-        plan = plan.then(Plan.together([context.schedule(_prepare(x.nest)) for x in level]))
+        plan = plan.then(Plan.together([context.schedule(prepare(x.nest, machine)) for x in level]))
     used = dict.fromkeys(x for group in groups for x in (*group.outputs, *group.inputs))
     context.temporaries += [x for x in used if x not in outputs and x not in inputs]
 
@@ -53,11 +55,12 @@ def schedule_kernel(
     builder = Builder()
     sources = [*taken, *(packed.tensor for packed in context.packed)]
     parameters = [builder.parameter(x, f"in{number}") for number, x in enumerate(sources)]
-    results = [builder.parameter(x, f"out{number}") for number, x in enumerate(outputs)]
+    results = [builder.parameter(x, f"out{number}", x in streamed) for number, x in enumerate(outputs)]
     for tensor in context.temporaries:
         builder.allocate(tensor)
     ranges = [emit_phase(builder, members) for members in plan.phases]
-    function, sizes = close(builder.finish(), parameters, results, sizes_used(stages))
+    body = caches.with_stream_support(builder.finish()) if streamed else builder.finish()
+    function, sizes = close(body, parameters, results, sizes_used(stages))
 
     rules = dict.fromkeys(member.rule for members in plan.phases for member in members)
     attributes = {RULE: ", ".join(rules) or "empty", RANGE: list(max(ranges, default=(0,)))}
@@ -77,14 +80,3 @@ def _levels(groups: Sequence[Group]) -> list[list[Group]]:
     return levels
 
 
-def _prepare(nest: Nest) -> Nest:
-    return Rewriter(then=_mark_shifted_exp).nest(widen(nest))
-
-
-def _mark_shifted_exp(_old: Value, node: Value) -> Value:
-    """exp(x - max(x)) has no positive argument, which saves it a quarter of its instructions."""
-    if node.op == "exp" and node.dtype == "float32" and node.args[0].op == "sub":
-        x, shift = node.args[0].args
-        if shift.op == "reduce" and shift.detail.combiner == "max" and shift.args[0] is x:
-            return apply("exp_nonpositive", *node.args)
-    return node

@@ -12,6 +12,7 @@ from tvm_ext.geometry.index import Axis, unflatten
 from tvm_ext.geometry.ndrange import FusedRange, NDRange, fuse_ranges, side_by_side
 from tvm_ext.kernel.symbols import integer
 from tvm_ext.schedules.builder import Builder
+from tvm_ext.schedules.cpu.caches import finish_streams
 from tvm_ext.schedules.cpu.tasks import PARALLEL_WORK, Member
 
 _ITEMS = 240
@@ -81,3 +82,5 @@ def _emit_tasks(builder: Builder, member: Member, item: ir.Expr, items: int) -> 
                 rest = builder.index(block.axis.extent - block.start)
                 builder.emit(tirx.Bind(block.length.expr, tirx.Min(integer(block.size), rest)))
         member.emit(builder)
+    if member.streams:
+        finish_streams(builder)

@@ -8,22 +8,28 @@ from tvm.target import codegen
 from tvm_ext.kernel.values import item_size
 
 CACHE_LINE = 64
+LAST_CACHE = 32 << 20
+"""The bytes of cache that a few cores can count on. Larger caches are shared among more."""
 
 
 @dataclass(frozen=True)
 class Machine:
     vector_bytes: int
     registers: int
+    has_fma: bool
+    can_stream: bool
+    """Whether it has stores that pass the caches by."""
 
     @staticmethod
     def of(target: tvm.target.Target) -> "Machine":
         # TVM's llvm_get_vector_width answers 512 for x86 CPUs that have no AVX-512.
         features = set(map(str, codegen.llvm_get_cpu_features(target)))
-        if "avx512f" in features:
-            return Machine(vector_bytes=64, registers=32)
-        if "avx" in features:
-            return Machine(vector_bytes=32, registers=16)
-        return Machine(vector_bytes=16, registers=32 if "neon" in features else 16)
+        return Machine(
+            vector_bytes=64 if "avx512f" in features else 32 if "avx" in features else 16,
+            registers=32 if features & {"avx512f", "neon"} else 16,
+            has_fma=bool(features & {"fma", "neon"}),
+            can_stream="sse2" in features,
+        )
 
     def lanes(self, dtype: str) -> int:
         return self.vector_bytes // item_size(dtype)

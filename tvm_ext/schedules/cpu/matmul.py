@@ -19,6 +19,7 @@ from tvm_ext.kernel.nests import Nest, Rewriter, Store
 from tvm_ext.kernel.symbols import capacity
 from tvm_ext.kernel.values import Tensor, Value, apply, const, item_size, load, loads
 from tvm_ext.schedules.builder import Builder
+from tvm_ext.schedules.cpu.caches import prefetch
 from tvm_ext.schedules.cpu.context import Context
 from tvm_ext.schedules.cpu.machine import CACHE_LINE, Machine
 from tvm_ext.schedules.cpu.packing import Packed
@@ -222,6 +223,4 @@ class _Matmul:
         ahead = current.index + depth * self._width
         ahead += (tiles.position * depth + row_major(self._depth)) * share
         for offset in range(0, share, line):
-            element = tirx.BufferLoad(builder.buffers[tensor], [builder.index(ahead + offset)])
-            hint = (tirx.address_of(element), 0, 2, 1)  # for reading, into the second cache
-            builder.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", *hint)))
+            prefetch(builder, tensor, ahead + offset)

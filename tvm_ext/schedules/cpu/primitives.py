@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tvm import ir, tirx
 
-from tvm_ext.kernel.values import Value, apply, cast, is_float, item_size
+from tvm_ext.kernel.values import Value, apply, cast, const, is_float, item_size, reinterpret
 from tvm_ext.schedules.cpu import maths
 
 _NODES = {"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "div": tirx.Div, "rem": tirx.Mod}
@@ -40,14 +40,23 @@ def _expand_float(node: Value, dtype: str) -> Value:
         # x*s - max(x*s), would then be rounded in one place and not in the other.
         return apply(op, *(apply("fence", x) if x.op == "mul" else x for x in args))
     if op in ("max", "min"):
-        x, y = args if args[1].op != "const" else args[::-1]
-        wins = apply("lt", y, x) if op == "max" else apply("lt", x, y)
-        return apply("select", apply("isnan", x), x, apply("select", wins, x, y))
+        return _extreme(op, *sorted(args, key=lambda x: (x.op != "const", len(x.axes))))
     if op == "rsqrt":
         return apply("div", 1, apply("sqrt", *args))
     if op == "sigmoid":
         return maths.sigmoid(*args)
     return maths.FLOAT32[op](*args) if dtype == "float32" and op in maths.FLOAT32 else node
+
+
+def _extreme(op: str, steady: Value, varying: Value) -> Value:
+    """One instruction keeps a NaN in `varying`. The test of `steady` may leave the loop."""
+    wins = apply("lt", varying, steady) if op == "max" else apply("lt", steady, varying)
+    result = apply("select", wins, steady, varying)
+    if steady.op == "const":
+        return steady if math.isnan(steady.detail) else result
+    bits = f"int{8 * item_size(steady.dtype)}"
+    nan = apply("select", apply("isnan", steady), const(-1, bits), 0)
+    return reinterpret(apply("or", reinterpret(apply("fence", result), bits), nan), steady.dtype)
 
 
 def _expand_integer(node: Value) -> Value:

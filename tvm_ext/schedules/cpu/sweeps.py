@@ -9,6 +9,8 @@ from tvm_ext.kernel.nests import Nest, Rewriter, Store
 from tvm_ext.kernel.symbols import capacity
 from tvm_ext.kernel.values import Tensor, Value, apply, cast, load
 from tvm_ext.schedules.builder import Builder
+from tvm_ext.schedules.cpu import caches
+from tvm_ext.schedules.cpu.caches import Hints
 from tvm_ext.schedules.cpu.machine import Machine
 from tvm_ext.schedules.cpu.tiles import Tile, choose_tile, native_lanes
 from tvm_ext.schedules.cpu.vectors import emit_stores
@@ -20,21 +22,22 @@ Point = tuple[dict[Axis, Index], dict[Axis, Axis]]
 """Where in the loops we are: each axis's position, and the lane axes that it includes."""
 
 
-def emit_sweep(builder: Builder, machine: Machine, sweep: Nest) -> None:
+def emit_sweep(builder: Builder, machine: Machine, sweep: Nest, hints: Hints | None = None) -> None:
     """The stores have the same loops, counting those of a reduction, which is a whole value."""
-    _Sweep(builder, machine, sweep).emit()
+    _Sweep(builder, machine, sweep, hints or Hints()).emit()
 
 
 class _Sweep:
-    def __init__(self, builder: Builder, machine: Machine, sweep: Nest) -> None:
-        self._builder, self._machine = builder, machine
+    def __init__(self, builder: Builder, machine: Machine, sweep: Nest, hints: Hints) -> None:
+        self._builder, self._machine, self._hints = builder, machine, hints
         self._results = [store for store in sweep if store.value.op == "reduce"]
         self._stores = [store for store in sweep if store.value.op != "reduce"]
         self._kept = (self._results or self._stores)[0].axes
         self._reduced = self._results[0].value.detail.axes if self._results else ()
         self._reduced = outermost_first(self._reduced, sweep)
         self._lanes = native_lanes(sweep, machine)
-        self._tile: Tile = choose_tile(sweep, self._kept + self._reduced, self._reduced, machine)
+        axes = self._kept + self._reduced
+        self._tile: Tile = choose_tile(sweep, axes, self._reduced, machine)
 
     def emit(self) -> None:
         for point in self._loops(self._kept, ({}, {})):
@@ -42,13 +45,18 @@ class _Sweep:
                 self._reduce(point)
             else:
                 self._step(self._stores, point)
+                self._prefetch(point)
+
+    def _prefetch(self, point: Point) -> None:
+        positions, lanes = point
+        for node in map(Rewriter(positions), self._hints.ahead):
+            caches.prefetch_tile(self._builder, node, list(lanes.values()))
 
     def _step(self, stores: Sequence[Store], point: Point) -> None:
         positions, lanes = point
         placed = Rewriter(positions).nest(stores)
-        emit_stores(
-            self._builder, self._machine, placed, [lanes[x] for x in self._tile if x in lanes]
-        )
+        tile = [lanes[axis] for axis in self._tile if axis in lanes]
+        emit_stores(self._builder, self._machine, placed, tile, self._hints.streamed)
 
     def _loops(self, axes: Sequence[Axis], point: Point) -> Iterator[Point]:
         """Open loops over `axes`, and yield inside each copy of their body."""
@@ -96,6 +104,7 @@ class _Sweep:
             at = (inner[1][across] if across else kept_lane).position
             updates = [Store(x, at, _accumulate(load(x, at), node), ()) for x, node in pairs]
             self._step(updates + self._stores, inner)
+            self._prefetch(inner)
         while across and width > 1:
             width //= 2
             half = Axis(width)

@@ -44,6 +44,7 @@ class Member:
     work: int
     scratch: Sequence[Tensor]
     emit: Callable[[Builder], None]
+    streams: bool = False
 
     @property
     def tasks(self) -> Index:

@@ -36,7 +36,7 @@ def choose_tile(
 
     def cost_per_element(tile: Tile) -> float:
         width = math.prod(tile.values())
-        step = _LOOP_STEP + arithmetic * math.ceil(width / lanes)
+        step = (_LOOP_STEP + arithmetic) * math.ceil(width / lanes)
         step += sum(weight * _access_cost(index, tile, lanes) for index, weight in accesses)
         cost = step
         for axis, count in tile.items():
@@ -96,7 +96,10 @@ def _access_cost(index: Index, tile: Tile, lanes: int) -> float:
 def _unrolling(sweep: Nest, steps: int, arithmetic: int) -> int:
     """Vectors in flight: enough to hide the latency of an accumulator or of a polynomial."""
     accumulators = sum(store.value.op == "reduce" for store in sweep)
-    wanted = 1 if arithmetic > 96 or accumulators > 4 else 4 if accumulators in (1, 2) else 2
+    if accumulators:
+        wanted = 1 if arithmetic > 96 or accumulators > 4 else 4 if accumulators <= 2 else 2
+    else:
+        wanted = 1 if arithmetic > 128 else 4 if 24 <= arithmetic <= 64 else 2
     while wanted > 1 and wanted > steps:
         wanted //= 2
     return wanted

@@ -10,11 +10,12 @@ from tvm import ir, tirx
 
 from tvm_ext.geometry.index import ZERO, Atom, Axis, Index, volume
 from tvm_ext.geometry.regions import Level, Region
+from tvm_ext.kernel import nests
 from tvm_ext.kernel.nests import Rewriter, Store
 from tvm_ext.kernel.symbols import Symbol, integer, to_tir
-from tvm_ext.kernel.values import Lookup, Value, is_float, item_size, walk
+from tvm_ext.kernel.values import Lookup, Tensor, Value, is_float, item_size, walk
 from tvm_ext.schedules.builder import Builder
-from tvm_ext.schedules.cpu import primitives
+from tvm_ext.schedules.cpu import caches, primitives
 from tvm_ext.schedules.cpu.machine import Machine
 from tvm_ext.schedules.cpu.primitives import concatenate, shuffle
 
@@ -35,14 +36,31 @@ def is_flag(stride: Index) -> bool:
 
 
 def emit_stores(
-    builder: Builder, machine: Machine, stores: Sequence[Store], lanes: Sequence[Axis] = ()
+    builder: Builder, machine: Machine, stores: Sequence[Store], lanes: Sequence[Axis] = (), streamed: Tensor | None = None
 ) -> None:
     """Compute all the values, then write them. Axes other than `lanes` are the builder's."""
     expanded = Rewriter(then=primitives.expand).nest(stores)
     tile = _Tile(builder, machine, [axis for axis in lanes if axis.extent != 1])
+    # LLVM would do this itself, but it must assume that a prefetch or a stream writes anywhere.
+    steady = _steady_values(expanded, builder.opened) if builder.opened else []
+    for node in steady:
+        with builder.before_loop():
+            tile.evaluate(node)
     results = [tile.vector(store.value) for store in expanded]
     for store, result in zip(expanded, results, strict=True):
-        tile.store(store, result)
+        tile.store(store, result, store.tensor is streamed)
+
+
+def _steady_values(stores: Sequence[Store], loop: Axis) -> list[Value]:
+    """What is the same at every step of a loop whose body starts with the stores."""
+    written = {store.tensor for store in stores}
+    varying: set[Value] = set()
+    for node in nests.nodes(stores):
+        is_written = node.op == "load" and node.detail in written
+        if loop in node.axes or is_written or not varying.isdisjoint(node.inputs):
+            varying.add(node)
+    found = nests.maximal((store.value for store in stores), lambda node: node not in varying)
+    return [node for node in found if node.op != "const"]
 
 
 class _Tile:
@@ -50,12 +68,14 @@ class _Tile:
         self._builder, self._machine, self._lanes = builder, machine, lanes
         self._counts = [axis.extent.offset for axis in lanes]
         self._width = volume(lanes).offset
+        # LLVM breaks a vector of any other width into scalars wherever it enters a loop.
+        self._padded = 1 << (self._width - 1).bit_length()
         self._held: dict[Value, ir.Expr] = {}
 
     def vector(self, root: Value) -> ir.Expr:
-        return self._spread(self._evaluate(root), self._width)
+        return self._spread(self.evaluate(root), self._padded)
 
-    def _evaluate(self, root: Value) -> ir.Expr:
+    def evaluate(self, root: Value) -> ir.Expr:
         """A scalar if the value is the same in every lane."""
         for node in walk([root], self._held.__contains__, through_indices=False):
             if node not in self._held:
@@ -65,14 +85,17 @@ class _Tile:
     def _spread(self, value: ir.Expr, width: int) -> ir.Expr:
         return value if primitives.lanes_of(value) == width else tirx.Broadcast(value, width)
 
+    def _pad(self, value: ir.Expr) -> ir.Expr:
+        return shuffle([value], [min(lane, self._width - 1) for lane in range(self._padded)])
+
     def _compute(self, node: Value) -> ir.Expr:
         if node.op == "const":
             return self._constant(node)
-        width = 1 if node.axes.isdisjoint(self._lanes) else self._width
+        width = 1 if node.axes.isdisjoint(self._lanes) else self._padded
         if node.op == "load":
-            result = self._load(node) if width > 1 else self._read(node, node.index)
+            result = self._pad(self._load(node)) if width > 1 else self._read(node, node.index)
         elif node.op in ("index", "below"):
-            at = self._positions(node.index) if width > 1 else self._scalar(node.index)
+            at = self._pad(self._positions(node.index)) if width > 1 else self._scalar(node.index)
             result = at.astype(primitives.vector_type(node.dtype, width))
             if node.op == "below":
                 result = tirx.LT(at, self._spread(integer(0), width))
@@ -92,7 +115,7 @@ class _Tile:
     def _scalar(self, index: Index) -> ir.Expr:
         def variable(atom: Atom) -> ir.Expr:
             if isinstance(atom, Lookup):
-                return self._evaluate(atom.value).astype("int64")
+                return self.evaluate(atom.value).astype("int64")
             return self._builder.variables[atom]
 
         return to_tir(index, variable)
@@ -195,10 +218,7 @@ class _Tile:
                 result += [mix(left, right, (0, 1, 4, 5)), mix(left, right, (2, 3, 6, 7))]
         return concatenate(result)
 
-    def store(self, store: Store, value: ir.Expr) -> None:
-        def write(part: ir.Expr, at: ir.Expr) -> None:
-            self._builder.emit(tirx.BufferStore(self._builder.buffers[store.tensor], part, [at]))
-
+    def store(self, store: Store, value: ir.Expr, stream: bool) -> None:
         geometry = self._geometry(store.index)
         assert geometry is not None, "stores are affine"
         start, strides = geometry
@@ -207,9 +227,17 @@ class _Tile:
             lanes = sorted(range(self._width), key=offsets.__getitem__)
             for _, group in itertools.groupby(enumerate(lanes), lambda x: offsets[x[1]] - x[0]):
                 run = [lane for _, lane in group]
-                write(shuffle([value], run), self._ramp(start + offsets[run[0]], len(run)))
+                part, first = shuffle([value], run), start + offsets[run[0]]
+                ends = (caches.starts_line(store.tensor, at) for at in (first, first + len(run)))
+                if stream and len(run) == self._width and all(ends):
+                    caches.stream(self._builder, store.tensor, first, part)
+                else:
+                    self._write(store.tensor, part, self._ramp(first, len(run)))
             return
         count = self._counts[-1]
         for row in range(self._width // count):
             part = shuffle([value], range(row * count, (row + 1) * count))
-            write(part, self._ramp(start + strides[0] * row, count, strides[-1]))
+            self._write(store.tensor, part, self._ramp(start + strides[0] * row, count, strides[-1]))
+
+    def _write(self, tensor: Tensor, value: ir.Expr, at: ir.Expr) -> None:
+        self._builder.emit(tirx.BufferStore(self._builder.buffers[tensor], value, [at]))
