@@ -17,8 +17,9 @@ from tvm_ext.runtime.program import Program
 from tvm_ext.schedules.rule import RANGE, RULE
 from tvm_ext.signature import Kernel
 
-# Our kernels share their subexpressions already.
-_CONFIG = {"tirx.disable_cse_tir": True}
+# Our kernels share their subexpressions already. The VM checks the inputs, so each kernel need not
+# check its arguments, which is most of the code of one that has many.
+_CONFIG = {"tirx.disable_cse_tir": True, "tirx.disable_assert": True}
 _building = threading.Lock()  # TVM's block builders keep one stack for all threads
 
 
