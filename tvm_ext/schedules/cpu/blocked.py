@@ -18,7 +18,6 @@ from tvm_ext.kernel.values import Tensor, Value, loads, walk
 from tvm_ext.schedules.builder import Builder
 from tvm_ext.schedules.cpu.clusters import shared_axes
 from tvm_ext.schedules.cpu.context import Context
-from tvm_ext.schedules.cpu.traffic import with_hints
 from tvm_ext.schedules.cpu.sweeps import emit_sweep, outermost_first
 from tvm_ext.schedules.cpu.tasks import (
     Block,
@@ -29,6 +28,7 @@ from tvm_ext.schedules.cpu.tasks import (
     within,
     work_of,
 )
+from tvm_ext.schedules.cpu.traffic import with_hints
 
 _WORTH_KEEPING = 8
 """Instructions from which a value is kept for a later sweep rather than computed again."""

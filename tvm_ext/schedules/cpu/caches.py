@@ -29,6 +29,7 @@ define void @{name}(ptr %to, <{words} x i32> %line) {{
 """
 _STREAM_NAME = "tvm_ext_stream_line"
 
+
 @dataclass(frozen=True)
 class Hints:
     """What a sweep does for the caches."""
@@ -50,7 +51,10 @@ def prefetch_tile(builder: Builder, node: Value, lanes: Sequence[Axis]) -> None:
     strides = [(node.index.stride(axis) or ZERO).constant for axis in lanes]
     if None in strides:
         return
-    steps = [[(stride or 0) * n for n in range(x.extent.offset)] for stride, x in zip(strides, lanes, strict=True)]
+    steps = [
+        [(stride or 0) * n for n in range(x.extent.offset)]
+        for stride, x in zip(strides, lanes, strict=True)
+    ]
     line = CACHE_LINE // item_size(node.dtype)
     offsets = sorted(map(sum, itertools.product(*steps)))
     lines = {offset // line: offset for offset in reversed(offsets)}

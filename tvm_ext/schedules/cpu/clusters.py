@@ -2,14 +2,12 @@
 
 import itertools
 
-from tvm_ext.geometry.index import Axis, Index, volume
+from tvm_ext.geometry.index import Axis, volume
 from tvm_ext.kernel import nests
 from tvm_ext.kernel.loops import collapse, unroll_short_reductions
-from tvm_ext.kernel.nests import Nest, Rewriter, Store
-from tvm_ext.kernel.values import Value, apply
+from tvm_ext.kernel.nests import Nest, Store
 from tvm_ext.schedules.cpu.sweeps import outermost_first
 from tvm_ext.schedules.cpu.tasks import GRAIN
-
 
 
 def clusters(nest: Nest) -> list[Nest]:
@@ -47,5 +45,3 @@ def _belongs(store: Store, cluster: Nest) -> bool:
     shared = set(shared_axes((*cluster, store)))
     rests = [volume(set(x.axes) - shared).estimate() for x in (*cluster, store)]
     return max(rests) == 1 or (bool(shared) and max(rests) <= GRAIN)
-
-

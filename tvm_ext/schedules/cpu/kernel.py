@@ -8,10 +8,8 @@ from tvm import ir, tirx
 
 from tvm_ext.kernel import nests
 from tvm_ext.kernel.fusion import Group, fuse
-from tvm_ext.kernel.nests import Nest, Rewriter
 from tvm_ext.kernel.read import Stage
-from tvm_ext.kernel.storage import widen
-from tvm_ext.kernel.values import Tensor, Value, apply
+from tvm_ext.kernel.values import Tensor
 from tvm_ext.kernel.write import close, sizes_used
 from tvm_ext.schedules.builder import Builder
 from tvm_ext.schedules.cpu import blocked, caches, hoist, matmul, partial
@@ -55,7 +53,9 @@ def schedule_kernel(
     builder = Builder()
     sources = [*taken, *(packed.tensor for packed in context.packed)]
     parameters = [builder.parameter(x, f"in{number}") for number, x in enumerate(sources)]
-    results = [builder.parameter(x, f"out{number}", x in streamed) for number, x in enumerate(outputs)]
+    results = [
+        builder.parameter(x, f"out{number}", x in streamed) for number, x in enumerate(outputs)
+    ]
     for tensor in context.temporaries:
         builder.allocate(tensor)
     ranges = [emit_phase(builder, members) for members in plan.phases]
@@ -78,5 +78,3 @@ def _levels(groups: Sequence[Group]) -> list[list[Group]]:
         levels[level].append(group)
         ready |= dict.fromkeys(group.outputs, level + 1)
     return levels
-
-

@@ -78,9 +78,7 @@ def _emit_tasks(builder: Builder, member: Member, item: ir.Expr, items: int) -> 
         position = unflatten(task.position, [block.outer.extent for block in member.blocks])
         for block, index in zip(member.blocks, position, strict=True):
             builder.variables[block.outer] = builder.hold(builder.index(index))
-            if block.length:
-                rest = builder.index(block.axis.extent - block.start)
-                builder.emit(tirx.Bind(block.length.expr, tirx.Min(integer(block.size), rest)))
+            block.bind_length(builder)
         member.emit(builder)
     if member.streams:
         finish_streams(builder)

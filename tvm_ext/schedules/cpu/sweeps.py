@@ -1,23 +1,26 @@
 """Emits one sweep: a perfect loop nest in which every store and reduction takes a step."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tvm_ext.geometry.index import ZERO, Axis, Index, volume
 from tvm_ext.kernel import nests, values
 from tvm_ext.kernel.nests import Nest, Rewriter, Store
 from tvm_ext.kernel.symbols import capacity
-from tvm_ext.kernel.values import Tensor, Value, apply, cast, load
+from tvm_ext.kernel.values import Tensor, Value, apply, cast, const, load
 from tvm_ext.schedules.builder import Builder
 from tvm_ext.schedules.cpu import caches
 from tvm_ext.schedules.cpu.caches import Hints
 from tvm_ext.schedules.cpu.machine import Machine
+from tvm_ext.schedules.cpu.tasks import Block
 from tvm_ext.schedules.cpu.tiles import Tile, choose_tile, native_lanes
 from tvm_ext.schedules.cpu.vectors import emit_stores
 
 LONG_SUM = 512
-"""Terms in one lane beyond which a float32 sum is accumulated in float64."""
+"""Terms in one lane beyond which a float32 sum is carried into a float64 one, run by run."""
 
+Carry = Callable[[], None] | None
+"""Emits that carry."""
 Point = tuple[dict[Axis, Index], dict[Axis, Axis]]
 """Where in the loops we are: each axis's position, and the lane axes that it includes."""
 
@@ -58,20 +61,34 @@ class _Sweep:
         tile = [lanes[axis] for axis in self._tile if axis in lanes]
         emit_stores(self._builder, self._machine, placed, tile, self._hints.streamed)
 
-    def _loops(self, axes: Sequence[Axis], point: Point) -> Iterator[Point]:
+    def _loops(self, axes: Sequence[Axis], point: Point, carry: Carry = None) -> Iterator[Point]:
         """Open loops over `axes`, and yield inside each copy of their body."""
         if not axes:
             yield point
             return
-        axis, start = axes[0], ZERO
+        axis, start, own_carry = axes[0], ZERO, None if axes[1:] else carry
         for width in self._widths(axis):
-            steps, lane = Axis((axis.extent - start) // width), Axis(width, "lane")
-            if steps.extent != 0:
-                position = start + steps.position * width + lane.position
-                with self._builder.loop(steps):
-                    inner = point[0] | {axis: position}, point[1] | {axis: lane}
-                    yield from self._loops(axes[1:], inner)
-                start += steps.extent * width
+            count, lane = (axis.extent - start) // width, Axis(width, "lane")
+            for step in self._steps(count, own_carry if start == 0 else None):
+                position = start + step * width + lane.position
+                inner = point[0] | {axis: position}, point[1] | {axis: lane}
+                yield from self._loops(axes[1:], inner, carry)
+            start += count * width
+        if own_carry:
+            own_carry()
+
+    def _steps(self, count: Index, carry: Carry) -> Iterator[Index]:
+        steps = Axis(count)
+        if carry and _is_long(count, 1):
+            run = Block(steps, LONG_SUM // 4)
+            with self._builder.loop(run.outer):
+                run.bind_length(self._builder)
+                with self._builder.loop(run.inner):
+                    yield run.start + run.inner.position
+                carry()
+        elif count != 0:
+            with self._builder.loop(steps):
+                yield steps.position
 
     def _widths(self, axis: Axis) -> list[int]:
         """The tile's width, then the narrower ones that finish what it leaves."""
@@ -87,51 +104,67 @@ class _Sweep:
         across = next((axis for axis in self._reduced if axis in self._tile), None)
         kept_lane = next((lane for axis, lane in point[1].items() if axis in self._tile), Axis(1))
         width = 1 << (self._tile[across] - 1).bit_length() if across else kept_lane.extent.offset
-        totals = [
-            Tensor(
-                "total", self._total_dtype(store.value, width if across else 1), (Index.of(width),)
-            )
-            for store in self._results
-        ]
-        pairs = list(zip(totals, (store.value for store in self._results), strict=True))
-        for total in totals:
-            self._builder.allocate_registers(total)
+        every, nodes = Axis(width), [store.value for store in self._results]
+        totals = [self._accumulator(node, node.dtype, every) for node in nodes]
+        carried = {
+            total: self._accumulator(node, "float64", every)
+            for total, node in zip(totals, nodes, strict=True)
+            if (node.detail.combiner, node.dtype) == ("add", "float32")
+            and _is_long(volume(self._reduced), width if across else 1)
+        }
 
-        every = Axis(width)
-        starts = [values.identity(node.detail.combiner, total.dtype) for total, node in pairs]
-        self._write(totals, starts, every)
-        for inner in self._loops(self._reduced, point):
+        def carry() -> None:
+            contents = {total: const(0, total.dtype) for total in carried}
+            for total, wide in carried.items():
+                part = cast(load(total, every.position), wide.dtype)
+                contents[wide] = apply("add", load(wide, every.position), part)
+            self._write(contents, every)
+
+        for inner in self._loops(self._reduced, point, carry if carried else None):
             at = (inner[1][across] if across else kept_lane).position
-            updates = [Store(x, at, _accumulate(load(x, at), node), ()) for x, node in pairs]
+            updates = [
+                Store(total, at, _accumulate(load(total, at), node), ())
+                for total, node in zip(totals, nodes, strict=True)
+            ]
             self._step(updates + self._stores, inner)
             self._prefetch(inner)
-        while across and width > 1:
-            width //= 2
-            half = Axis(width)
-            folded = [
-                apply(node.detail.combiner, load(x, half.position), load(x, half.position + width))
-                for x, node in pairs
-            ]
-            self._write(totals, folded, half)
+        totals = [carried.get(total, total) for total in totals]
+        if across:
+            self._fold_lanes(totals, width)
         finished = [
             replace(store, value=cast(load(total, kept_lane.position), store.value.dtype))
             for store, total in zip(self._results, totals, strict=True)
         ]
         self._step(finished, point)
 
-    def _write(self, totals: list[Tensor], contents: list[Value], lane: Axis) -> None:
-        stores = [Store(x, lane.position, y, ()) for x, y in zip(totals, contents, strict=True)]
+    def _accumulator(self, reduction: Value, dtype: str, lane: Axis) -> Tensor:
+        total = Tensor("total", dtype, (lane.extent,))
+        self._builder.allocate_registers(total)
+        self._write({total: values.identity(reduction.detail.combiner, dtype)}, lane)
+        return total
+
+    def _fold_lanes(self, totals: Sequence[Tensor], width: int) -> None:
+        while (width := width // 2) > 0:
+            half = Axis(width)
+            sides = (half.position, half.position + width)
+            folded = {
+                total: apply(store.value.detail.combiner, *(load(total, at) for at in sides))
+                for total, store in zip(totals, self._results, strict=True)
+            }
+            self._write(folded, half)
+
+    def _write(self, contents: dict[Tensor, Value], lane: Axis) -> None:
+        stores = [Store(total, lane.position, value, ()) for total, value in contents.items()]
         emit_stores(self._builder, self._machine, stores, [lane])
 
-    def _total_dtype(self, reduction: Value, lanes: int) -> str:
-        terms = capacity(volume(self._reduced)).constant
-        is_long = terms is None or terms > LONG_SUM * lanes
-        is_sum = reduction.detail.combiner == "add" and reduction.dtype == "float32"
-        return "float64" if is_sum and is_long else reduction.dtype
+
+def _is_long(terms: Index, lanes: int) -> bool:
+    most = capacity(terms).constant
+    return most is None or most > LONG_SUM * lanes
 
 
 def _accumulate(total: Value, reduction: Value) -> Value:
-    combiner, term = reduction.detail.combiner, cast(reduction.args[0], total.dtype)
+    combiner, term = reduction.detail.combiner, reduction.args[0]
     if combiner == "add" and term.op == "mul":
         return apply("fma", *term.args, total)
     return apply(combiner, total, term)

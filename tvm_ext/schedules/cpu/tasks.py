@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tvm import ir
+from tvm import ir, tirx
 
 from tvm_ext.geometry.index import Axis, Index, ceildiv, flatten, volume
 from tvm_ext.kernel import costs, nests
 from tvm_ext.kernel.nests import Nest, Rewriter, Store
-from tvm_ext.kernel.symbols import Symbol, capacity
+from tvm_ext.kernel.symbols import Symbol, capacity, integer
 from tvm_ext.kernel.values import Tensor, Value
 from tvm_ext.schedules.builder import Builder
 
@@ -17,7 +17,7 @@ GRAIN = 4096
 """Elements in a task: enough to hide its set-up, few enough to stay in the first cache."""
 PARALLEL_WORK = 250_000
 """The work, a few microseconds, below which threads cost more than they save."""
-_RUN = 64
+_RUN = 128
 """Neighbouring elements of each large tensor that a task should use."""
 _WHOLE_TILES = 32
 
@@ -33,6 +33,12 @@ class Block:
         """The inner extent, if the last block is shorter than the others."""
         self.inner = Axis(self.length.index if self.length else size)
         self.start = self.outer.position * size
+
+    def bind_length(self, builder: Builder) -> None:
+        """Call it once `outer` has a value."""
+        if self.length:
+            rest = builder.index(self.axis.extent - self.start)
+            builder.emit(tirx.Bind(self.length.expr, tirx.Min(integer(self.size), rest)))
 
 
 @dataclass

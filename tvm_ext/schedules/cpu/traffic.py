@@ -20,8 +20,7 @@ def with_hints(
     """The busiest sweep prefetches what the next task reads and what later sweeps write."""
     sweeps = [part for sweep in sweeps for part in _one_stream_each(sweep, streamed)]
     streams = [
-        next((x.tensor for x in sweep if _can_stream(x, streamed)), None)
-        for sweep in sweeps
+        next((x.tensor for x in sweep if _can_stream(x, streamed)), None) for sweep in sweeps
     ]
     ahead: list[list[Value]] = [[] for _ in sweeps]
     tasks = [block.outer for block in blocks if block.outer.extent != 1]
@@ -33,7 +32,9 @@ def with_hints(
         for position, sweep in enumerate(sweeps):
             host = busiest if reduces else position
             needed = [*map(following, nests.loads(sweep))]
-            needed += [x.loaded for x in sweep if position > host and x.tensor is not streams[position]]
+            needed += [
+                x.loaded for x in sweep if position > host and x.tensor is not streams[position]
+            ]
             for node in needed:
                 if _is_far(node) and node.axes == sweeps[host][0].loops.union(tasks):
                     if not _is_beside(node, seen):

@@ -36,7 +36,11 @@ def is_flag(stride: Index) -> bool:
 
 
 def emit_stores(
-    builder: Builder, machine: Machine, stores: Sequence[Store], lanes: Sequence[Axis] = (), streamed: Tensor | None = None
+    builder: Builder,
+    machine: Machine,
+    stores: Sequence[Store],
+    lanes: Sequence[Axis] = (),
+    streamed: Tensor | None = None,
 ) -> None:
     """Compute all the values, then write them. Axes other than `lanes` are the builder's."""
     expanded = Rewriter(then=primitives.expand).nest(stores)
@@ -237,7 +241,9 @@ class _Tile:
         count = self._counts[-1]
         for row in range(self._width // count):
             part = shuffle([value], range(row * count, (row + 1) * count))
-            self._write(store.tensor, part, self._ramp(start + strides[0] * row, count, strides[-1]))
+            self._write(
+                store.tensor, part, self._ramp(start + strides[0] * row, count, strides[-1])
+            )
 
     def _write(self, tensor: Tensor, value: ir.Expr, at: ir.Expr) -> None:
         self._builder.emit(tirx.BufferStore(self._builder.buffers[tensor], value, [at]))
