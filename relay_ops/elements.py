@@ -4,12 +4,14 @@ Operands arrive in their working dtype. Nodes are built directly where Python's 
 let TVM pick another meaning, and no float comparison is negated: the simplifier ignores NaN.
 """
 
+from typing import TypeAlias
+
 from tvm import ir, tirx
 from tvm.tirx import And, Or, Select
 
 from tvm_ext.relay_ops.dtypes import FLOAT, SIGNED, bits_of, cast, dtype_of
 
-Expr = ir.Expr
+Expr: TypeAlias = ir.Expr
 
 
 def like(value: Expr, number: float) -> Expr:

@@ -13,7 +13,7 @@ from tvm_ext.frontend import Graph, to_relax
 from tvm_ext.passes.dataflow import called_function
 from tvm_ext.passes.provenance import sources_of
 from tvm_ext.pipeline import kernel_passes, lowering_passes
-from tvm_ext.runtime.program import Program
+from tvm_ext.runtime.program import RELEASE, Program
 from tvm_ext.schedules.rule import RANGE, RULE
 from tvm_ext.signature import Kernel
 
@@ -40,6 +40,7 @@ def build(
             with target, context:
                 mod = transform.Sequential(kernel_passes(target))(mod)
                 kernels = _kernels(mod)
+                mod[RELEASE] = _function_of_nothing(RELEASE)
                 mod = transform.Sequential(lowering_passes())(mod)
                 executable = relax.build(mod, target, relax_pipeline=None)
         except (RuntimeError, TypeError, ValueError) as error:
@@ -50,6 +51,13 @@ def build(
         for spec, ty in zip(graph.outputs, types, strict=True)
     )
     return Program(executable, inputs, outputs, kernels)
+
+
+def _function_of_nothing(name: str) -> relax.Function:
+    builder = relax.BlockBuilder()
+    with builder.function(name, []):
+        builder.emit_func_output(ir.Tuple([]))
+    return builder.get()[name]
 
 
 def _static_shape(ty: relax.TensorType) -> tuple[int, ...] | None:

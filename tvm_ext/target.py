@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from tvm.target import Target, codegen
 
 from tvm_ext.errors import Error, first_line
 
-TargetLike = str | Mapping[str, Any] | Target
+TargetLike: TypeAlias = str | Mapping[str, Any] | Target
 
 # LLVM's features include tuning hints; these are the instruction sets that our kernels can use.
 _INSTRUCTIONS = re.compile(r"(avx|s?sse[0-9]|bmi|sve).*|fma4?|f16c|xop|gfni|fullfp16|dotprod")

@@ -42,7 +42,9 @@ def _prepare(case: Case, threads: int, shapes: Sequence[Sequence[int | tirx.Var]
             result = builder.emit_output(operator(*operands))
         builder.emit_func_output(result)
     target = resolve_target("llvm")
-    executable = tvm.compile(builder.get(), target, relax_pipeline=get_pipeline(target))
+    # The bytecode VM holds on to its latest result, so calls would alternate between two buffers.
+    pipeline = get_pipeline(target)
+    executable = relax.build(builder.get(), target, relax_pipeline=pipeline, exec_mode="compiled")
     main = relax.VirtualMachine(executable, tvm.cpu())["main"]
     tensors = [tvm.runtime.tensor(array) for array in case.inputs.values()]
     return Prepared(lambda: [np.from_dlpack(call_with_threads(threads, main, *tensors))])

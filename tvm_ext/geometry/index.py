@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import ClassVar
 from weakref import WeakValueDictionary
 
 TYPICAL_SIZE = 128
@@ -62,7 +63,7 @@ class Axis(Atom):
 class Quotient(Atom):
     """A floor division that does not simplify."""
 
-    _known: WeakValueDictionary[tuple[Index, Index], Quotient] = WeakValueDictionary()
+    _known: ClassVar[WeakValueDictionary[tuple[Index, Index], Quotient]] = WeakValueDictionary()
 
     def __init__(self, dividend: Index, divisor: Index) -> None:
         super().__init__()
@@ -194,7 +195,7 @@ class Index:
             return self
         total = ZERO
         for monomial, factor in self.terms.items():
-            total += product(new[atom] if atom in new else atom.index for atom in monomial) * factor
+            total += product(new.get(atom) or atom.index for atom in monomial) * factor
         return total
 
     def divided_exactly(self, divisor: Index) -> Index | None:

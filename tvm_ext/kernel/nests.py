@@ -5,12 +5,14 @@ A nest is a bag of stores. Stores and reductions that name the same Axis share t
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tvm_ext.geometry.index import Atom, Axis, Index, Quotient, row_major, volume
 from tvm_ext.kernel import values
 from tvm_ext.kernel.values import Lookup, Tensor, Value, rebuild, to_index, walk
 
-Substitution = Mapping[Axis, Index]
+Substitution = Mapping[Any, Index]
+"""For axes, or for symbols."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Rewriter:
     ) -> None:
         self._axes, self._loops, self._then = axes or {}, loops or {}, then
         self._done = dict(known or {})
-        self._visits_all = bool(known or then)
+        self._visits_all = bool(known or then) or not all(isinstance(x, Axis) for x in self._axes)
 
     def __call__(self, root: Value) -> Value:
         for node in walk([root], self._is_settled):
@@ -85,7 +87,7 @@ class Rewriter:
         if isinstance(atom, Lookup):
             new = self(atom.value)
             return None if new is atom.value else to_index(new)
-        return self._axes.get(atom) if isinstance(atom, Axis) else None
+        return self._axes.get(atom)
 
     def loops(self, axes: Sequence[Axis]) -> tuple[Axis, ...]:
         replaced = (new for old in axes for new in self._loops.get(old, [old]))

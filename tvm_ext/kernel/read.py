@@ -22,43 +22,11 @@ _BINARY |= {tirx.FloorDiv: "floordiv", tirx.FloorMod: "floormod", tirx.Min: "min
 _BINARY |= {tirx.LT: "lt", tirx.LE: "le", tirx.EQ: "eq", tirx.And: "and", tirx.Or: "or"}
 _BINARY |= {tirx.BitwiseAnd: "and", tirx.BitwiseOr: "or", tirx.BitwiseXor: "xor"}
 _BINARY |= {tirx.LShift: "shl", tirx.RShift: "shr"}
-_FUNCTIONS = {
-    name: name
-    for name in [
-        "exp",
-        "exp2",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "erf",
-        "tanh",
-        "sigmoid",
-        "pow",
-        "sqrt",
-        "rsqrt",
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "atan2",
-        "sinh",
-        "cosh",
-        "asinh",
-        "acosh",
-        "atanh",
-        "hypot",
-        "floor",
-        "ceil",
-        "trunc",
-        "round",
-        "copysign",
-        "fma",
-        "isnan",
-    ]
-} | {"fabs": "abs", "nearbyint": "round", "fmod": "rem"}
+_NAMES = ["exp", "exp2", "log", "log2", "log10", "log1p", "erf", "sigmoid", "pow", "sqrt", "rsqrt"]
+_NAMES += ["sin", "cos", "tan", "asin", "acos", "atan", "atan2", "hypot"]
+_NAMES += ["sinh", "cosh", "tanh", "asinh", "acosh", "atanh"]
+_NAMES += ["floor", "ceil", "trunc", "round", "copysign", "fma", "isnan"]
+_FUNCTIONS = {name: name for name in _NAMES} | {"fabs": "abs", "nearbyint": "round", "fmod": "rem"}
 _COMBINERS = ("add", "mul", "max", "min", "and", "or")
 _OPAQUE_PATTERN = 8
 
@@ -244,7 +212,7 @@ class _Reader:
             case ir.TensorLoad():
                 return values.load(*self._element(expr.source, expr.indices, guards))
             case tirx.Cast():
-                return values.cast(*read(expr.value), dtype=dtype)
+                return values.cast(read(expr.value)[0], dtype)
             case tirx.GT() | tirx.GE():
                 return apply("lt" if isinstance(expr, tirx.GT) else "le", *read(expr.b, expr.a))
             case tirx.NE():
@@ -266,7 +234,7 @@ class _Reader:
                 if name == "likely":
                     return self._value(expr.args[0], guards)
                 if name == "reinterpret":
-                    return values.reinterpret(*read(*expr.args), dtype=dtype)
+                    return values.reinterpret(read(*expr.args)[0], dtype)
                 if name in _FUNCTIONS and values.is_float(str(expr.args[0].ty)):
                     return apply(_FUNCTIONS[name], *read(*expr.args))
                 raise Unreadable(f"it calls {expr.op.name}")

@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -82,7 +82,7 @@ class Value:
 class Lookup(Atom):
     """A value used in an index: a gather's position, or whether a guard holds."""
 
-    _known: WeakValueDictionary[Value, Lookup] = WeakValueDictionary()
+    _known: ClassVar[WeakValueDictionary[Value, Lookup]] = WeakValueDictionary()
 
     def __init__(self, value: Value) -> None:
         super().__init__()
@@ -263,20 +263,18 @@ def _simplify(op: str, args: tuple[Value, ...], dtype: str) -> Value | None:
         return const(False, dtype)
     if op == "pow" and last.op == "const" and is_float(dtype):
         return _small_power(first, last.detail)
-    if (
-        op == "div"
-        and is_float(dtype)
-        and last.op == "const"
-        and 2**-14 <= abs(last.detail) <= 2**14
-    ):
-        if abs(math.frexp(last.detail)[0]) == 0.5:
-            return apply("mul", first, 1 / last.detail)
+    if op == "div" and is_float(dtype) and last.op == "const" and _inverts_exactly(last.detail):
+        return apply("mul", first, 1 / last.detail)
     for fixed, other in ((first, last), (last, first)):
         if fixed.op == "const" and op == "mul" and fixed.detail == 1:
             return other
         if fixed.op == "const" and op in ("and", "or") and dtype == "bool":
             return other if fixed.detail == (op == "and") else fixed
     return None
+
+
+def _inverts_exactly(number: float) -> bool:
+    return 2**-14 <= abs(number) <= 2**14 and abs(math.frexp(number)[0]) == 0.5
 
 
 def _as_extreme(condition: Value, x: Value, y: Value) -> Value | None:

@@ -53,7 +53,7 @@ def schedule(nest: Nest, context: Context, chunks: Sequence[Block] = ()) -> Plan
 
     rule = "reduction" if nests.reductions(nest) else "elementwise"
     work = work_of(nest) * volume(chunk.outer for chunk in chunks).estimate()
-    streams = any(hints.streamed for _, hints in hinted)
+    streams = any(hints.stream for _, hints in hinted)
     return Plan([[Member(rule, [*chunks, *blocks], work, scratch, emit, streams)]])
 
 

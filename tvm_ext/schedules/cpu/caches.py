@@ -10,12 +10,13 @@ from tvm import ir, tirx
 from tvm_ext.geometry.index import ZERO, Axis, Index, volume
 from tvm_ext.kernel import costs, nests
 from tvm_ext.kernel.nests import Rewriter, Store
+from tvm_ext.kernel.symbols import integer
 from tvm_ext.kernel.values import Tensor, Value, item_size
 from tvm_ext.schedules.builder import Builder
 from tvm_ext.schedules.cpu.machine import CACHE_LINE, LAST_CACHE
 from tvm_ext.schedules.cpu.primitives import lanes_of, shuffle
 
-STREAM_FROM = LAST_CACHE // 2
+STREAM_FROM = LAST_CACHE * 3 // 4
 """The traffic from which a kernel's results would be evicted before anything reads them."""
 _BUSY = 4
 """Work for each byte of traffic from which memory is not what a kernel waits for."""
@@ -31,12 +32,25 @@ _STREAM_NAME = "tvm_ext_stream_line"
 
 
 @dataclass(frozen=True)
+class Stream:
+    """An output that passes the caches by if its kernel's traffic, in bytes, overflows them."""
+
+    tensor: Tensor
+    traffic: Index
+
+    def may_start(self, index: Index) -> bool:
+        """Whether `index` is on a cache line, or run time has to tell."""
+        line = Index.of(CACHE_LINE // item_size(self.tensor.dtype))
+        return self.traffic.constant is None or index.divided_exactly(line) is not None
+
+
+@dataclass(frozen=True)
 class Hints:
     """What a sweep does for the caches."""
 
     ahead: Sequence[Value] = ()
     """Loads along the sweep's loops to prefetch."""
-    streamed: Tensor | None = None
+    stream: Stream | None = None
     """Only one: interleaved streams run at a third of the speed."""
 
 
@@ -68,28 +82,43 @@ def _address(builder: Builder, tensor: Tensor, index: Index) -> ir.Expr:
     return tirx.address_of(tirx.BufferLoad(builder.buffers[tensor], [builder.index(index)]))
 
 
-def worth_streaming(kernel: Sequence[Store], outputs: Sequence[Tensor]) -> list[Tensor]:
-    """The large outputs of a kernel that overflows the caches. Streaming saves reading them first."""
+def worth_streaming(kernel: Sequence[Store], outputs: Sequence[Tensor]) -> dict[Tensor, Stream]:
+    """The large outputs of a kernel that overflows the caches. Streaming saves reading them."""
     read: Counter[Tensor] = Counter()
     for node in nests.loads(kernel):
         read[node.detail] += volume(node.axes).estimate() * item_size(node.dtype)
-    traffic = sum(min(x.bytes, read[x]) for x in read) + sum(x.bytes for x in outputs)
+    likely = sum(min(x.bytes, read[x]) for x in read) + sum(x.bytes for x in outputs)
     # A busy kernel has time to prefetch them, and would stall on a burst of streamed stores.
-    if traffic < STREAM_FROM or costs.total_work(x.value for x in kernel) > _BUSY * traffic:
-        return []
-    return [x for x in outputs if x not in read and x.bytes >= STREAM_FROM // 8]
+    if costs.total_work(store.value for store in kernel) > _BUSY * likely:
+        return {}
+    whole = [x for x in read if read[x] >= x.bytes] + list(outputs)
+    traffic = sum((x.size * item_size(x.dtype) for x in whole), ZERO)
+    if traffic.constant is not None and traffic.constant < STREAM_FROM:
+        return {}
+    large = (x for x in outputs if x not in read and x.bytes * 8 >= likely)
+    return {x: Stream(x, traffic) for x in large}
 
 
-def starts_line(tensor: Tensor, index: Index) -> bool:
-    return index.divided_exactly(Index.of(CACHE_LINE // item_size(tensor.dtype))) is not None
-
-
-def stream(builder: Builder, tensor: Tensor, start: Index, value: ir.Expr) -> None:
+def store_run(builder: Builder, stream: Stream, start: Index, value: ir.Expr) -> None:
+    """Stream a contiguous run if it is whole lines, and store it as usual if not."""
+    tensor, count, first = stream.tensor, lanes_of(value), builder.index(start)
     line = CACHE_LINE // item_size(tensor.dtype)
-    for at in range(0, lanes_of(value), line):
+    usual = tirx.BufferStore(builder.buffers[tensor], value, [tirx.Ramp(first, integer(1), count)])
+    if count % line or not stream.may_start(start):
+        builder.emit(usual)
+        return
+    calls = []
+    for at in range(0, count, line):
         words = tirx.reinterpret(f"int32x{CACHE_LINE // 4}", shuffle([value], range(at, at + line)))
         to = _address(builder, tensor, start + at)
-        builder.emit(tirx.Evaluate(tirx.call_extern("void", _STREAM_NAME, to, words)))
+        calls.append(tirx.Evaluate(tirx.call_extern("void", _STREAM_NAME, to, words)))
+    streamed = tirx.stmt_seq(*calls)
+    if stream.traffic.constant is None:
+        overflows = builder.index(stream.traffic) >= STREAM_FROM
+        streamed = tirx.IfThenElse(
+            tirx.And(overflows, tirx.EQ(first % line, integer(0))), streamed, usual
+        )
+    builder.emit(streamed)
 
 
 def finish_streams(builder: Builder) -> None:

@@ -1,10 +1,11 @@
 """What a rule is given besides its nest."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tvm_ext.kernel.nests import Nest
 from tvm_ext.kernel.values import Tensor
+from tvm_ext.schedules.cpu.caches import Stream
 from tvm_ext.schedules.cpu.clusters import clusters
 from tvm_ext.schedules.cpu.machine import Machine
 from tvm_ext.schedules.cpu.packing import Packed
@@ -18,7 +19,7 @@ Rule = Callable[[Nest, "Context"], Plan]
 class Context:
     machine: Machine
     rules: Sequence[Rule]
-    streamed: Collection[Tensor]
+    streamed: Mapping[Tensor, Stream]
     """Outputs that should pass the caches by."""
     temporaries: list[Tensor] = field(default_factory=list)
     """Tensors that one phase of the kernel writes for another."""

@@ -1,4 +1,4 @@
-"""Schedules one kernel for a CPU: its stages become one function of explicit vectors and threads."""
+"""Schedules one kernel for a CPU: its stages become one function, with vectors and threads."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ def schedule_kernel(
 ) -> Scheduled:
     groups = [group for group in fuse(stages, outputs) if isinstance(group, Group)]
     stores = [store for group in groups for store in group.nest]
-    streamed = caches.worth_streaming(stores, outputs) if machine.can_stream else []
+    streamed = caches.worth_streaming(stores, outputs) if machine.can_stream else {}
     context, plan = Context(machine, RULES, streamed), Plan()
     for level in _levels(groups):
         plan = plan.then(Plan.together([context.schedule(prepare(x.nest, machine)) for x in level]))

@@ -1,9 +1,12 @@
 """Emits one sweep: a perfect loop nest in which every store and reduction takes a step."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from tvm_ext.geometry.index import ZERO, Axis, Index, volume
+from tvm import tirx
+
+from tvm_ext.geometry.index import ONE, ZERO, Atom, Axis, Index, volume
 from tvm_ext.kernel import nests, values
 from tvm_ext.kernel.nests import Nest, Rewriter, Store
 from tvm_ext.kernel.symbols import capacity
@@ -14,10 +17,12 @@ from tvm_ext.schedules.cpu.caches import Hints
 from tvm_ext.schedules.cpu.machine import Machine
 from tvm_ext.schedules.cpu.tasks import Block
 from tvm_ext.schedules.cpu.tiles import Tile, choose_tile, native_lanes
-from tvm_ext.schedules.cpu.vectors import emit_stores
+from tvm_ext.schedules.cpu.vectors import emit_stores, is_flag
 
 LONG_SUM = 512
 """Terms in one lane beyond which a float32 sum is carried into a float64 one, run by run."""
+
+_MAX_FLAGS = 2
 
 Carry = Callable[[], None] | None
 """Emits that carry."""
@@ -27,7 +32,27 @@ Point = tuple[dict[Axis, Index], dict[Axis, Axis]]
 
 def emit_sweep(builder: Builder, machine: Machine, sweep: Nest, hints: Hints | None = None) -> None:
     """The stores have the same loops, counting those of a reduction, which is a whole value."""
-    _Sweep(builder, machine, sweep, hints or Hints()).emit()
+    hints, flags = hints or Hints(), _broadcast_flags(sweep)
+    if not 0 < len(flags) <= _MAX_FLAGS:
+        _Sweep(builder, machine, sweep, hints).emit()
+        return
+    # A copy for each way to broadcast keeps the tests out of the loops.
+    for settings in itertools.product((ONE, ZERO), repeat=len(flags)):
+        known = dict(zip(flags, settings, strict=True))
+        tests = (tirx.EQ(builder.index(x.index), builder.index(known[x])) for x in flags)
+        with builder.when(tirx.all(*tests)):
+            settle = Rewriter(known)
+            ahead = [*map(settle, hints.ahead)]
+            _Sweep(builder, machine, settle.nest(sweep), replace(hints, ahead=ahead)).emit()
+
+
+def _broadcast_flags(sweep: Nest) -> list[Atom]:
+    """The symbols that tell whether a load moves along a store's innermost loop."""
+    innermost = [store.axes[-1] for store in sweep if store.axes]
+    strides = (node.index.stride(axis) for node in nests.loads(sweep) for axis in innermost)
+    return list(
+        dict.fromkeys(x.atoms[0] for x in strides if x is not None and x.atoms and is_flag(x))
+    )
 
 
 class _Sweep:
@@ -59,7 +84,7 @@ class _Sweep:
         positions, lanes = point
         placed = Rewriter(positions).nest(stores)
         tile = [lanes[axis] for axis in self._tile if axis in lanes]
-        emit_stores(self._builder, self._machine, placed, tile, self._hints.streamed)
+        emit_stores(self._builder, self._machine, placed, tile, self._hints.stream)
 
     def _loops(self, axes: Sequence[Axis], point: Point, carry: Carry = None) -> Iterator[Point]:
         """Open loops over `axes`, and yield inside each copy of their body."""

@@ -101,14 +101,10 @@ def choose_blocks(nest: Nest, outer: Sequence[Axis]) -> list[Block]:
     sizes = _contiguous_sizes(nest, outer)
     inner = max(volume(scope.difference(outer)).estimate() for scope in nests.scopes(nest))
     for axis in reversed(outer):
-        elements = inner * math.prod(min(size, _likely_extent(x)) for x, size in sizes.items())
+        elements = inner * math.prod(min(size, x.extent.estimate()) for x, size in sizes.items())
         sizes[axis] *= math.ceil(GRAIN / max(1, elements))
     blocks = (fitted_block(axis, sizes[axis]) for axis in outer)
     return [block for block in blocks if block]
-
-
-def _likely_extent(axis: Axis) -> int:
-    return axis.extent.constant or 4 * axis.extent.estimate()
 
 
 def _contiguous_sizes(nest: Nest, outer: Sequence[Axis]) -> dict[Axis, int]:

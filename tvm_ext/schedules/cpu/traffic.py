@@ -1,11 +1,13 @@
 """Plans a task's memory traffic, so that it goes on while the task computes."""
 
-from collections.abc import Collection, Iterable, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from tvm_ext.geometry.index import Axis
 from tvm_ext.kernel import costs, nests
 from tvm_ext.kernel.nests import Nest, Rewriter, Store
 from tvm_ext.kernel.values import Tensor, Value, item_size
-from tvm_ext.schedules.cpu.caches import Hints, starts_line
+from tvm_ext.schedules.cpu.caches import Hints, Stream
 from tvm_ext.schedules.cpu.machine import CACHE_LINE
 from tvm_ext.schedules.cpu.tasks import Block, work_of
 
@@ -15,43 +17,48 @@ _WORTH_SHARING = 4
 
 
 def with_hints(
-    sweeps: Sequence[Nest], blocks: Sequence[Block], streamed: Collection[Tensor]
+    sweeps: Sequence[Nest], blocks: Sequence[Block], streamed: Mapping[Tensor, Stream]
 ) -> list[tuple[Nest, Hints]]:
-    """The busiest sweep prefetches what the next task reads and what later sweeps write."""
     sweeps = [part for sweep in sweeps for part in _one_stream_each(sweep, streamed)]
     streams = [
-        next((x.tensor for x in sweep if _can_stream(x, streamed)), None) for sweep in sweeps
+        next((streamed[store.tensor] for store in sweep if _can_stream(store, streamed)), None)
+        for sweep in sweeps
     ]
-    ahead: list[list[Value]] = [[] for _ in sweeps]
     tasks = [block.outer for block in blocks if block.outer.extent != 1]
-    if tasks:
-        following = Rewriter({tasks[-1]: tasks[-1].index + 1})
-        busiest = sweeps.index(max(sweeps, key=work_of))
-        reduces = any(store.value.op == "reduce" for sweep in sweeps for store in sweep)
-        seen: list[Value] = []
-        for position, sweep in enumerate(sweeps):
-            host = busiest if reduces else position
-            needed = [*map(following, nests.loads(sweep))]
-            needed += [
-                x.loaded for x in sweep if position > host and x.tensor is not streams[position]
-            ]
-            for node in needed:
-                if _is_far(node) and node.axes == sweeps[host][0].loops.union(tasks):
-                    if not _is_beside(node, seen):
-                        seen.append(node)
-                        ahead[host].append(node)
-    return [(x, Hints(*hints)) for x, *hints in zip(sweeps, ahead, streams, strict=True)]
+    ahead = _prefetches(sweeps, tasks, {stream.tensor for stream in streams if stream})
+    return [(sweep, Hints(ahead[n], streams[n])) for n, sweep in enumerate(sweeps)]
 
 
-def _can_stream(store: Store, streamed: Collection[Tensor]) -> bool:
-    """Whether the store's rows start on cache lines."""
+def _prefetches(
+    sweeps: Sequence[Nest], tasks: Sequence[Axis], streamed: Collection[Tensor]
+) -> list[list[Value]]:
+    """Each sweep fetches for its own next run. Among reductions, the busiest fetches for all."""
+    ahead: list[list[Value]] = [[] for _ in sweeps]
+    if not tasks:
+        return ahead
+    following = Rewriter({tasks[-1]: tasks[-1].index + 1})
+    reduces = any(store.value.op == "reduce" for sweep in sweeps for store in sweep)
+    busiest = sweeps.index(max(sweeps, key=work_of))
+    for position, sweep in enumerate(sweeps):
+        host = busiest if reduces else position
+        written = [store.loaded for store in sweep if store.tensor not in streamed]
+        needed = [*map(following, nests.loads(sweep))]
+        needed += written if position > host else map(following, written)
+        for node in filter(_is_far, needed):
+            fits = node.axes == sweeps[host][0].loops.union(tasks)
+            if fits and not _is_beside(node, itertools.chain(*ahead)):
+                ahead[host].append(node)
+    return ahead
+
+
+def _can_stream(store: Store, streamed: Mapping[Tensor, Stream]) -> bool:
     if store.tensor not in streamed or store.value.op == "reduce":
         return False
     along = next((axis for axis in store.axes if store.index.stride(axis) == 1), None)
-    return along is not None and starts_line(store.tensor, store.index - along.index)
+    return along is not None and streamed[store.tensor].may_start(store.index - along.index)
 
 
-def _one_stream_each(sweep: Nest, streamed: Collection[Tensor]) -> list[Nest]:
+def _one_stream_each(sweep: Nest, streamed: Mapping[Tensor, Stream]) -> list[Nest]:
     if not all(_can_stream(store, streamed) for store in sweep):
         return [sweep]
     apart = sum(costs.arithmetic([store.value]) for store in sweep)
@@ -61,7 +68,9 @@ def _one_stream_each(sweep: Nest, streamed: Collection[Tensor]) -> list[Nest]:
 
 def _is_far(node: Value) -> bool:
     is_affine = node.op == "load" and node.index.strides is not None
-    return is_affine and node.detail.bytes >= _BEYOND_SECOND_CACHE
+    return is_affine and (
+        node.detail.size.constant is None or node.detail.bytes >= _BEYOND_SECOND_CACHE
+    )
 
 
 def _is_beside(node: Value, others: Iterable[Value]) -> bool:

@@ -40,7 +40,7 @@ def emit_stores(
     machine: Machine,
     stores: Sequence[Store],
     lanes: Sequence[Axis] = (),
-    streamed: Tensor | None = None,
+    stream: caches.Stream | None = None,
 ) -> None:
     """Compute all the values, then write them. Axes other than `lanes` are the builder's."""
     expanded = Rewriter(then=primitives.expand).nest(stores)
@@ -52,7 +52,7 @@ def emit_stores(
             tile.evaluate(node)
     results = [tile.vector(store.value) for store in expanded]
     for store, result in zip(expanded, results, strict=True):
-        tile.store(store, result, store.tensor is streamed)
+        tile.store(store, result, stream if stream and store.tensor is stream.tensor else None)
 
 
 def _steady_values(stores: Sequence[Store], loop: Axis) -> list[Value]:
@@ -178,7 +178,6 @@ class _Tile:
     def _load_row(self, node: Value, start: Index, stride: Index) -> ir.Expr:
         count = self._counts[-1]
         if stride == 0 or is_flag(stride):
-            # LLVM moves this test out of the loop, so both broadcasts keep whole vectors.
             repeated = tirx.Broadcast(self._read(node, start), count)
             steps = tirx.NE(self._scalar(stride), integer(0))
             return tirx.if_then_else(steps, self._read(node, start, count), repeated)
@@ -222,7 +221,7 @@ class _Tile:
                 result += [mix(left, right, (0, 1, 4, 5)), mix(left, right, (2, 3, 6, 7))]
         return concatenate(result)
 
-    def store(self, store: Store, value: ir.Expr, stream: bool) -> None:
+    def store(self, store: Store, value: ir.Expr, stream: caches.Stream | None) -> None:
         geometry = self._geometry(store.index)
         assert geometry is not None, "stores are affine"
         start, strides = geometry
@@ -232,9 +231,8 @@ class _Tile:
             for _, group in itertools.groupby(enumerate(lanes), lambda x: offsets[x[1]] - x[0]):
                 run = [lane for _, lane in group]
                 part, first = shuffle([value], run), start + offsets[run[0]]
-                ends = (caches.starts_line(store.tensor, at) for at in (first, first + len(run)))
-                if stream and len(run) == self._width and all(ends):
-                    caches.stream(self._builder, store.tensor, first, part)
+                if stream and len(run) == self._width > 1:
+                    caches.store_run(self._builder, stream, first, part)
                 else:
                     self._write(store.tensor, part, self._ramp(first, len(run)))
             return
