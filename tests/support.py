@@ -1,5 +1,7 @@
 """Building and running small Relax and ONNX graphs."""
 
+import os
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -11,6 +13,9 @@ from tvm_ext.runtime.threads import call_with_threads
 from tvm_ext.target import resolve_target
 
 HOST = resolve_target("llvm")
+DEVICE = os.environ.get("TVM_EXT_TEST_TARGET", "llvm")
+"""With "cuda", the tests of values run on the GPU, or under `tvm-ext emulate`."""
+TARGET = resolve_target(DEVICE)
 
 
 def tensor_type(like):
@@ -40,13 +45,14 @@ def const(value, dtype="float32"):
     return relax.const(tvm.runtime.tensor(np.asarray(value, dtype)), str(np.dtype(dtype)))
 
 
-def build(mod, pipeline=None, target=HOST):
+def build(mod, pipeline=None, target=TARGET):
     """A function from arrays to a list of arrays. `pipeline="default"` is stock TVM's."""
     executable = tvm.compile(mod, target, relax_pipeline=pipeline or tvm_ext.get_pipeline(target))
-    main = relax.VirtualMachine(executable, tvm.cpu())["main"]
+    device = tvm.cuda() if target.kind.name == "cuda" else tvm.cpu()
+    main = relax.VirtualMachine(executable, device)["main"]
 
     def run(*arrays):
-        results = call_with_threads(2, main, *map(tvm.runtime.tensor, arrays))
+        results = call_with_threads(2, main, *(tvm.runtime.tensor(x, device) for x in arrays))
         return [result.numpy() for result in results]
 
     return run
@@ -64,7 +70,9 @@ def launches(mod):
 
 
 def declined(mod):
-    return [str(x) for function in launches(mod) for x in function.attrs.get("tvm_ext.declined", [])]
+    return [
+        str(x) for function in launches(mod) for x in function.attrs.get("tvm_ext.declined", [])
+    ]
 
 
 def normal(*shape, dtype="float32", seed=0):

@@ -49,7 +49,10 @@ class Graph:
     def binary(self, x, a):
         def fits(b):
             pairs = list(zip(a.shape[::-1], b.shape[::-1], strict=False))
-            return all(m == n or 1 in (m, n) for m, n in pairs) and np.broadcast(a, b).size <= MAX_ELEMENTS
+            return (
+                all(m == n or 1 in (m, n) for m, n in pairs)
+                and np.broadcast(a, b).size <= MAX_ELEMENTS
+            )
 
         y, b = self.partner(fits)
         return self.random.choice(
@@ -102,7 +105,9 @@ class Graph:
         axis = self.axis(a)
 
         def fits(b):
-            return b.ndim == a.ndim and all(b.shape[d] == a.shape[d] for d in range(a.ndim) if d != axis)
+            return b.ndim == a.ndim and all(
+                b.shape[d] == a.shape[d] for d in range(a.ndim) if d != axis
+            )
 
         parts = [(x, a), *(self.partner(fits) for _ in range(self.random.randint(1, 2)))]
         self.random.shuffle(parts)
@@ -178,7 +183,9 @@ def random_graph(seed):
 
 def check(seed):
     mod, arrays, expected = random_graph(seed)
-    unfused = tvm.transform.Sequential([passes.Legalize(HOST), passes.Schedule(HOST), *lowering_passes()])
+    unfused = tvm.transform.Sequential(
+        [passes.Legalize(HOST), passes.Schedule(HOST), *lowering_passes()]
+    )
     for pipeline in (None, unfused):
         for got, want in zip(build(mod, pipeline)(*arrays), expected, strict=True):
             assert got.shape == want.shape
