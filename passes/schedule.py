@@ -1,20 +1,27 @@
 """Schedules every kernel of a module for a target."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import tvm
 from tvm import IRModule, ir, relax, tirx, transform
 
-from tvm_ext.errors import Error
+from tvm_ext.kernel.read import Stage
 from tvm_ext.kernel.values import Tensor
 from tvm_ext.passes.dataflow import Launch, Segment, rewrite_segments
-from tvm_ext.schedules.cpu import general
-from tvm_ext.schedules.cpu.kernel import Scheduled, schedule_kernel
+from tvm_ext.schedules.cpu import general as cpu_general
+from tvm_ext.schedules.cpu import kernel as cpu_kernel
 from tvm_ext.schedules.cpu.machine import Machine
-from tvm_ext.schedules.cpu.packing import Packed
+from tvm_ext.schedules.cuda import general as cuda_general
+from tvm_ext.schedules.cuda import kernel as cuda_kernel
+from tvm_ext.schedules.packing import Packed
 from tvm_ext.schedules.rule import RULE, declined, with_declined
-from tvm_ext.target import TargetLike, resolve_target
+from tvm_ext.schedules.scheduled import Scheduled
+from tvm_ext.target import TargetLike, is_cpu, resolve_target
+
+ScheduleKernel = Callable[[Sequence[Stage], Sequence[Tensor], Sequence[Tensor]], Scheduled]
 
 
 def Schedule(target: TargetLike = "llvm") -> transform.Pass:
@@ -24,23 +31,30 @@ def Schedule(target: TargetLike = "llvm") -> transform.Pass:
     the others did not. One that is not a list of plain loop nests gets a general schedule.
     """
     resolved = resolve_target(target)
-    if resolved.kind.name != "llvm":
-        raise Error(f"there are no schedules for target kind {resolved.kind.name!r}; use 'llvm'")
-    machine = Machine.of(resolved)
+    schedule_kernel, schedule_other = _schedules(resolved)
 
     def run(mod: IRModule, _context: transform.PassContext) -> IRModule:
-        mod = rewrite_segments(mod, _Scheduler(machine), relax.BindingBlock)
+        scheduler = _Scheduler(schedule_kernel, "cpu" if is_cpu(resolved) else "cuda")
+        mod = rewrite_segments(mod, scheduler, relax.BindingBlock)
         for name, function in mod.functions_items():
             if isinstance(function, tirx.PrimFunc) and RULE not in function.attrs:
-                mod[name] = general.schedule(function).with_attr(RULE, "general")
+                mod[name] = schedule_other(function).with_attr(RULE, "general")
         return mod
 
     return transform.module_pass(run, opt_level=0, name="Schedule")
 
 
+def _schedules(
+    target: tvm.target.Target,
+) -> tuple[ScheduleKernel, Callable[[tirx.PrimFunc], tirx.PrimFunc]]:
+    if is_cpu(target):
+        return partial(cpu_kernel.schedule_kernel, machine=Machine.of(target)), cpu_general.schedule
+    return cuda_kernel.schedule_kernel, partial(cuda_general.schedule, target=target)
+
+
 class _Scheduler:
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+    def __init__(self, schedule_kernel: ScheduleKernel, suffix: str) -> None:
+        self._schedule_kernel, self._suffix = schedule_kernel, suffix
         self._done: dict[Hashable, tuple[Launch, Scheduled, ir.GlobalVar]] = {}
 
     def __call__(self, segment: Segment) -> None:
@@ -53,18 +67,19 @@ class _Scheduler:
     def _schedule(self, segment: Segment, launch: Launch) -> None:
         key = _signature(segment, launch)
         if key not in self._done:
-            scheduled = schedule_kernel(launch.stages, launch.inputs, launch.outputs, self._machine)
+            scheduled = self._schedule_kernel(launch.stages, launch.inputs, launch.outputs)
             function = with_declined(scheduled.function, declined(launch.function))
             self._done[key] = (
                 launch,
                 scheduled,
-                segment.add(function, f"{launch.name.name_hint}_cpu"),
+                segment.add(function, f"{launch.name.name_hint}_{self._suffix}"),
             )
         first, scheduled, name = self._done[key]
         own = dict(zip(first.inputs, launch.inputs, strict=True))
         arguments = [own[tensor] for tensor in scheduled.inputs]
         arguments += [_pack(packed, own[packed.source]) for packed in scheduled.packed]
-        segment.call(name, [*arguments, *scheduled.sizes], launch.outputs, launch.sources)
+        outputs = [*launch.outputs, *map(replace, scheduled.workspace)]
+        segment.call(name, [*arguments, *scheduled.sizes], outputs, launch.sources)
 
 
 def _signature(segment: Segment, launch: Launch) -> Hashable:

@@ -4,24 +4,43 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+import tvm
 from tvm.target import Target, codegen
 
 from tvm_ext.errors import Error, first_line
 
 TargetLike: TypeAlias = str | Mapping[str, Any] | Target
 
+_DEFAULT_ARCHITECTURE = "sm_80"
 # LLVM's features include tuning hints; these are the instruction sets that our kernels can use.
 _INSTRUCTIONS = re.compile(r"(avx|s?sse[0-9]|bmi|sve).*|fma4?|f16c|xop|gfni|fullfp16|dotprod")
 
 
 def resolve_target(target: TargetLike) -> Target:
-    """The string "llvm" means this CPU; TVM takes it for a generic one without vectors."""
+    """The string "llvm" means this CPU, not a generic one; "cuda" the GPU present, else sm_80."""
     if isinstance(target, str) and target == "llvm":
         return Target({"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()})
+    options = {"kind": "cuda"} if isinstance(target, str) and target == "cuda" else target
+    if isinstance(options, Mapping):
+        options = dict(options)
+        if options.get("kind") == "cuda" and "arch" not in options:
+            options["arch"] = _gpu_architecture() or _DEFAULT_ARCHITECTURE
     try:
-        return Target(dict(target) if isinstance(target, Mapping) else target)
+        resolved = Target(options)
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error(f"{target!r} is not a TVM target: {first_line(error)}") from None
+    if resolved.kind.name not in ("llvm", "cuda"):
+        raise Error(f"there are no schedules for {resolved.kind.name!r}; use 'llvm' or 'cuda'")
+    return resolved if is_cpu(resolved) or resolved.host else resolved.with_host(Target("llvm"))
+
+
+def is_cpu(target: Target) -> bool:
+    return target.kind.name == "llvm"
+
+
+def _gpu_architecture() -> str | None:
+    gpu = tvm.cuda()
+    return "sm_" + gpu.compute_version.replace(".", "") if gpu.exist else None
 
 
 def missing_here(target: Target) -> str | None:

@@ -153,3 +153,13 @@ def maximal(roots: Iterable[Value], wanted: Callable[[Value], bool]) -> list[Val
     roots = list(roots)
     reached = [*roots, *(child for node in walk(roots, wanted) for child in node.inputs)]
     return [node for node in dict.fromkeys(reached) if wanted(node)]
+
+
+def outermost_first(axes: Sequence[Axis], nest: Sequence[Store]) -> tuple[Axis, ...]:
+    """Order loops by their strides in the access that touches most elements."""
+    accesses = [node.index for node in loads(nest)] + [store.index for store in nest]
+    affine = [index for index in accesses if index.strides and index.axes.issuperset(axes)]
+    if not affine:
+        return tuple(axes)
+    order = list(max(affine, key=lambda index: volume(index.axes).estimate()).strides or ())
+    return tuple(sorted(axes, key=order.index, reverse=True))

@@ -10,7 +10,7 @@ from tvm import ir, tirx
 from tvm_ext.geometry.index import Atom, Axis, Index
 from tvm_ext.kernel.storage import stored_dtype
 from tvm_ext.kernel.symbols import integer, to_tir
-from tvm_ext.kernel.values import Tensor, item_size
+from tvm_ext.kernel.values import Tensor, Value, is_float, item_size
 from tvm_ext.kernel.write import declare
 
 _REGISTERS_PER_BUFFER = 1024
@@ -44,6 +44,11 @@ class Builder:
     def index(self, index: Index) -> ir.Expr:
         return to_tir(index, self.variables.__getitem__)
 
+    def bind(self, axis: Axis, value: ir.Expr) -> Index:
+        """Give an axis a value in place of a loop, and return its position."""
+        self.variables[axis] = value
+        return axis.position
+
     def parameter(self, tensor: Tensor, name: str, aligned: bool = False) -> ir.Var:
         """A buffer to take as an argument. NumPy aligns an array only to an element."""
         alignment = _TVM_ALIGNMENT if aligned else item_size(tensor.dtype)
@@ -58,19 +63,28 @@ class Builder:
 
     def allocate_registers(self, tensor: Tensor) -> None:
         """For a tensor that is accessed only at constant positions."""
-        self.buffers[tensor] = self._registers(stored_dtype(tensor.dtype), tensor.size.offset)
+        self.buffers[tensor] = self.registers(stored_dtype(tensor.dtype), tensor.size.offset)
 
     def _flat(self, tensor: Tensor, name: str) -> ir.Var:
         size, dtype = tirx.max(self.index(tensor.size), integer(1)), stored_dtype(tensor.dtype)
         return tirx.decl_buffer([size], dtype, name, data_alignment=item_size(dtype), layout=None)
 
-    def _registers(self, dtype: str, count: int) -> ir.Var:
+    def registers(self, dtype: str, count: int) -> ir.Var:
         """Stack memory, which LLVM turns into registers. TVM puts a local buffer on the heap."""
         buffer = tirx.decl_buffer([count], dtype, "r", data_alignment=item_size(dtype), layout=None)
         words = math.ceil(count * item_size(dtype) / 8)
         memory = tirx.call_intrin(buffer.data.ty, "tirx.tvm_stack_alloca", "shape", words)
         self.emit(tirx.DeclBuffer(buffer, data=memory))
         return buffer
+
+    def constant(self, node: Value) -> ir.Expr:
+        """Zeros, infinities and NaN are held, out of the simplifier's reach."""
+        if node.dtype == "uint64" and node.detail >= 2**63:
+            return self.hold(tirx.reinterpret("uint64", integer(node.detail - 2**64)))
+        if not is_float(node.dtype):
+            return tirx.IntImm(node.dtype, node.detail)
+        literal = tirx.FloatImm(node.dtype, node.detail)
+        return literal if 0 < abs(node.detail) < float("inf") else self.hold(literal)
 
     def hold(self, value: ir.Expr) -> ir.Expr:
         """Name a value, by storing it in a register.
@@ -85,7 +99,7 @@ class Builder:
         count, registers = int(lanes or 1), self._scopes[-1].registers
         buffer, used = registers.get(dtype, (None, _REGISTERS_PER_BUFFER))
         if used + count > _REGISTERS_PER_BUFFER:
-            buffer, used = self._registers(dtype, max(count, _REGISTERS_PER_BUFFER)), 0
+            buffer, used = self.registers(dtype, max(count, _REGISTERS_PER_BUFFER)), 0
         registers[dtype] = buffer, used + count
         at = [tirx.Ramp(used, 1, count) if count > 1 else tirx.IntImm("int32", used)]
         self.emit(tirx.BufferStore(buffer, value, at))
@@ -114,13 +128,17 @@ class Builder:
 
     @contextmanager
     def count(
-        self, extent: ir.Expr, name: str, kind: tirx.ForKind = tirx.ForKind.SERIAL
+        self,
+        extent: ir.Expr,
+        name: str,
+        kind: tirx.ForKind = tirx.ForKind.SERIAL,
+        binding: tirx.IterVar | None = None,
     ) -> Iterator[ir.Var]:
         variable = ir.Var(name, "int64")
         self._scopes.append(_Scope())
         yield variable
         body = self._scopes.pop().body()
-        self.emit(tirx.For(variable, integer(0), extent, kind, body))
+        self.emit(tirx.For(variable, integer(0), extent, kind, body, binding))
 
     @contextmanager
     def when(self, condition: ir.Expr | None) -> Iterator[None]:

@@ -11,37 +11,38 @@ becomes, for each block of rows,
 
 from collections.abc import Sequence
 
-from tvm_ext.geometry.index import Axis, volume
+from tvm_ext.geometry.index import volume
 from tvm_ext.kernel import costs, nests
-from tvm_ext.kernel.nests import Nest, Rewriter, Store
-from tvm_ext.kernel.values import Tensor, Value, loads, walk
+from tvm_ext.kernel.nests import Nest, Rewriter, outermost_first
+from tvm_ext.kernel.values import walk
+from tvm_ext.schedules import statistics
 from tvm_ext.schedules.builder import Builder
-from tvm_ext.schedules.cpu.clusters import shared_axes
+from tvm_ext.schedules.clusters import shared_axes
 from tvm_ext.schedules.cpu.context import Context
-from tvm_ext.schedules.cpu.sweeps import emit_sweep, outermost_first
+from tvm_ext.schedules.cpu.sweeps import emit_sweep
 from tvm_ext.schedules.cpu.tasks import (
     Block,
     Member,
-    Plan,
     choose_blocks,
-    scratch_store,
     within,
     work_of,
 )
 from tvm_ext.schedules.cpu.traffic import with_hints
+from tvm_ext.schedules.plan import Plan
+from tvm_ext.schedules.statistics import scratch_store
 
 _WORTH_KEEPING = 8
 """Instructions from which a value is kept for a later sweep rather than computed again."""
 _MAX_KEPT = 1 << 18
 
 
-def schedule(nest: Nest, context: Context, chunks: Sequence[Block] = ()) -> Plan:
+def schedule(nest: Nest, context: Context, chunks: Sequence[Block] = ()) -> Plan[Member]:
     """`chunks` are blocks of reduced axes, which the nest has already been narrowed to."""
     outer = shared_axes(nest)
     blocks = choose_blocks(nest, outer)
     narrow = within(blocks)
-    stores = _with_statistics(narrow.nest(nest), narrow.loops(outer))
-    sweeps = _with_kept_values(_sweeps(stores))
+    stores = statistics.set_aside(narrow.nest(nest), narrow.loops(outer))
+    sweeps = _with_kept_values(statistics.sweeps(stores))
     outputs = {store.tensor for store in nest}
     scratch = [store.tensor for sweep in sweeps for store in sweep if store.tensor not in outputs]
 
@@ -55,47 +56,6 @@ def schedule(nest: Nest, context: Context, chunks: Sequence[Block] = ()) -> Plan
     work = work_of(nest) * volume(chunk.outer for chunk in chunks).estimate()
     streams = any(hints.stream for _, hints in hinted)
     return Plan([[Member(rule, [*chunks, *blocks], work, scratch, emit, streams)]])
-
-
-def _with_statistics(nest: Nest, outer: Sequence[Axis]) -> list[Store]:
-    """Store each reduction, and each value that follows from reductions alone, for the block."""
-    stores: list[Store] = []
-
-    def set_aside(value: Value) -> Value:
-        stores.append(scratch_store("statistic", value, [x for x in outer if x in value.axes]))
-        return stores[-1].loaded
-
-    body = Rewriter(then=lambda _, new: set_aside(new) if new.op == "reduce" else new).nest(nest)
-    reduced = {store.tensor for store in stores}
-    inner = set().union(*nests.scopes(nest)).difference(outer)
-
-    def is_statistic(node: Value) -> bool:
-        if not node.args or node.op == "reduce" or node.dtype == "bool":
-            return False
-        return node.axes.isdisjoint(inner) and any(x.detail in reduced for x in loads([node]))
-
-    users = [*stores, *body]
-    roots = [store.value for store in users if not inner.isdisjoint(store.loops)]
-    derived = Rewriter(known={node: set_aside(node) for node in nests.maximal(roots, is_statistic)})
-    return [*stores[len(reduced) :], *derived.nest(users)]
-
-
-def _sweeps(stores: list[Store]) -> list[Nest]:
-    """Put each store in the first sweep over its loops that follows all that it reads."""
-    writers = {store.tensor: store for store in stores}
-    levels: dict[Tensor, int] = {}
-
-    def level(store: Store) -> int:
-        for tensor in (read := {node.detail for node in loads([store.value])} & writers.keys()):
-            if tensor not in levels:
-                levels[tensor] = level(writers[tensor])
-        return 1 + max((levels[tensor] for tensor in read), default=0)
-
-    sweeps: dict[tuple[int, frozenset[Axis]], Nest] = {}
-    for store in sorted(stores, key=level):
-        key = (level(store), store.loops)
-        sweeps[key] = (*sweeps.get(key, ()), store)
-    return list(sweeps.values())
 
 
 def _with_kept_values(sweeps: list[Nest]) -> list[Nest]:

@@ -10,17 +10,17 @@ What the innermost loop would repeat is left to LLVM.
 
 from tvm_ext.geometry.index import volume
 from tvm_ext.kernel import costs, nests
-from tvm_ext.kernel.nests import Nest, Rewriter, Store
+from tvm_ext.kernel.nests import Nest, Rewriter, Store, outermost_first
 from tvm_ext.kernel.values import Value, loads
 from tvm_ext.schedules.cpu.context import Context
-from tvm_ext.schedules.cpu.sweeps import outermost_first
-from tvm_ext.schedules.cpu.tasks import Plan
+from tvm_ext.schedules.cpu.tasks import Member
+from tvm_ext.schedules.plan import Plan
 from tvm_ext.schedules.rule import Declined
 
 _MIN_REPEATS = 4
 
 
-def schedule(nest: Nest, context: Context) -> Plan:
+def schedule(nest: Nest, context: Context) -> Plan[Member]:
     widest = max(nest, key=lambda store: volume(store.axes).estimate())
     scope = max(nests.scopes(nest), key=lambda axes: volume(axes).estimate())
     loops = widest.axes

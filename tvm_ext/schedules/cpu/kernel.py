@@ -2,9 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-
-from tvm import ir, tirx
 
 from tvm_ext.kernel import nests
 from tvm_ext.kernel.fusion import Group, fuse
@@ -16,22 +13,11 @@ from tvm_ext.schedules.cpu import blocked, caches, hoist, matmul, partial
 from tvm_ext.schedules.cpu.context import Context
 from tvm_ext.schedules.cpu.launch import emit_phase
 from tvm_ext.schedules.cpu.machine import Machine
-from tvm_ext.schedules.cpu.packing import Packed
 from tvm_ext.schedules.cpu.shortcuts import prepare
-from tvm_ext.schedules.cpu.tasks import Plan
 from tvm_ext.schedules.rule import RANGE, RULE, with_declined
+from tvm_ext.schedules.scheduled import Scheduled, inner_tensors
 
 RULES = (matmul.schedule, hoist.schedule, partial.schedule, blocked.schedule)
-
-
-@dataclass
-class Scheduled:
-    """A function of `inputs`, then `packed`, then `sizes`, then the kernel's outputs."""
-
-    function: tirx.PrimFunc
-    inputs: list[Tensor]
-    packed: list[Packed]
-    sizes: list[ir.Var]
 
 
 def schedule_kernel(
@@ -40,11 +26,9 @@ def schedule_kernel(
     groups = [group for group in fuse(stages, outputs) if isinstance(group, Group)]
     stores = [store for group in groups for store in group.nest]
     streamed = caches.worth_streaming(stores, outputs) if machine.can_stream else {}
-    context, plan = Context(machine, RULES, streamed), Plan()
-    for level in _levels(groups):
-        plan = plan.then(Plan.together([context.schedule(prepare(x.nest, machine)) for x in level]))
-    used = dict.fromkeys(x for group in groups for x in (*group.outputs, *group.inputs))
-    context.temporaries += [x for x in used if x not in outputs and x not in inputs]
+    context = Context(RULES, machine, streamed)
+    plan = context.schedule_groups(groups, lambda nest: prepare(nest, machine))
+    context.temporaries += inner_tensors(groups, [*inputs, *outputs])
 
     # A constant that was folded into the code, or read only through its packed form, is dropped.
     reads = Counter(node.detail for group in groups for node in nests.loads(group.nest))
@@ -65,16 +49,4 @@ def schedule_kernel(
     rules = dict.fromkeys(member.rule for members in plan.phases for member in members)
     attributes = {RULE: ", ".join(rules) or "empty", RANGE: list(max(ranges, default=(0,)))}
     function = function.with_attrs({**attributes, "tirx.is_scheduled": True})
-    return Scheduled(with_declined(function, context.declined), taken, context.packed, sizes)
-
-
-def _levels(groups: Sequence[Group]) -> list[list[Group]]:
-    """Sets of independent groups, each of which reads only what earlier sets write."""
-    levels: list[list[Group]] = []
-    ready: dict[Tensor, int] = {}
-    for group in groups:
-        level = max((ready.get(tensor, 0) for tensor in group.inputs), default=0)
-        levels += [[] for _ in range(len(levels), level + 1)]
-        levels[level].append(group)
-        ready |= dict.fromkeys(group.outputs, level + 1)
-    return levels
+    return Scheduled(with_declined(function, context.declined), taken, sizes, context.packed)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tvm_ext.kernel.values import Value, apply, cast, const, reinterpret
+from tvm_ext.schedules.arithmetic import sigmoid
 
 _LOG2_E = math.log2(math.e)
 # ln 2 in two parts, the first so short that its product with any exponent is exact.
@@ -75,13 +76,6 @@ def exp_nonpositive(x: Value) -> Value:
     r, bits = _reduce(_at_least(x, -132.3), bias=127 + 64)
     scaled = _polynomial(r, [coefficient * 2.0**-64 for coefficient in (1, 1, *_EXP)])
     return apply("mul", scaled, reinterpret(_as_exponent(bits), "float32"))
-
-
-def sigmoid(x: Value) -> Value:
-    # exp(-x) would overflow where the result is still a subnormal.
-    negative = apply("copysign", x, -1)
-    small = exp_nonpositive(negative) if x.dtype == "float32" else apply("exp", negative)
-    return apply("div", apply("select", apply("lt", x, 0), small, 1), apply("add", small, 1))
 
 
 def tanh(x: Value) -> Value:
@@ -160,6 +154,7 @@ FLOAT32: dict[str, Callable[..., Value]] = {
     "log": log,
     "log1p": log1p,
     "erf": erf,
+    "sigmoid": lambda x: sigmoid(x, exp_nonpositive),
     "tanh": tanh,
     "pow": power,
 }

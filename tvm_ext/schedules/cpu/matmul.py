@@ -15,18 +15,20 @@ from tvm import tirx
 
 from tvm_ext.geometry.index import ZERO, Axis, Index, ceildiv, row_major, volume
 from tvm_ext.kernel import costs, nests
-from tvm_ext.kernel.nests import Nest, Rewriter, Store
+from tvm_ext.kernel.nests import Nest, Rewriter, Store, outermost_first
 from tvm_ext.kernel.symbols import capacity
 from tvm_ext.kernel.values import Tensor, Value, apply, const, item_size, load, loads
 from tvm_ext.schedules.builder import Builder
 from tvm_ext.schedules.cpu.caches import prefetch
 from tvm_ext.schedules.cpu.context import Context
 from tvm_ext.schedules.cpu.machine import CACHE_LINE, Machine
-from tvm_ext.schedules.cpu.packing import Packed
-from tvm_ext.schedules.cpu.sweeps import emit_sweep, outermost_first
-from tvm_ext.schedules.cpu.tasks import Block, Member, Plan, scratch_store, within, work_of
+from tvm_ext.schedules.cpu.sweeps import emit_sweep
+from tvm_ext.schedules.cpu.tasks import Block, Member, within, work_of
 from tvm_ext.schedules.cpu.vectors import emit_stores
+from tvm_ext.schedules.packing import Packed
+from tvm_ext.schedules.plan import Plan
 from tvm_ext.schedules.rule import Declined
+from tvm_ext.schedules.statistics import scratch_store
 
 _MAX_ROWS = 8
 _ROWS_PER_TASK = 192
@@ -47,7 +49,7 @@ class _Roles:
     cycles: float
 
 
-def schedule(nest: Nest, context: Context) -> Plan:
+def schedule(nest: Nest, context: Context) -> Plan[Member]:
     dots = [node for node in nests.reductions(nest) if node.detail.is_dot]
     if not dots:
         raise Declined("there is no sum of products")

@@ -12,22 +12,22 @@ import math
 
 from tvm_ext.geometry.index import Axis, volume
 from tvm_ext.kernel import nests, values
-from tvm_ext.kernel.nests import Nest, Rewriter, Store
+from tvm_ext.kernel.nests import Nest, Rewriter, Store, outermost_first
 from tvm_ext.kernel.values import Value
+from tvm_ext.schedules.clusters import shared_axes
 from tvm_ext.schedules.cpu import blocked
-from tvm_ext.schedules.cpu.clusters import shared_axes
 from tvm_ext.schedules.cpu.context import Context
-from tvm_ext.schedules.cpu.sweeps import outermost_first
 from tvm_ext.schedules.cpu.tasks import (
     GRAIN,
     PARALLEL_WORK,
     Block,
-    Plan,
+    Member,
     choose_blocks,
     fitted_block,
     within,
     work_of,
 )
+from tvm_ext.schedules.plan import Plan
 from tvm_ext.schedules.rule import Declined
 
 _ENOUGH_TASKS = 8
@@ -36,7 +36,7 @@ _LONG_COLUMN = 128
 _COLUMN_IN_CACHE = 2048
 
 
-def schedule(nest: Nest, context: Context) -> Plan:
+def schedule(nest: Nest, context: Context) -> Plan[Member]:
     reductions = nests.reductions(nest)
     if not reductions:
         raise Declined("there is no reduction")

@@ -8,7 +8,7 @@ from tvm import tirx
 
 from tvm_ext.geometry.index import ONE, ZERO, Atom, Axis, Index, volume
 from tvm_ext.kernel import nests, values
-from tvm_ext.kernel.nests import Nest, Rewriter, Store
+from tvm_ext.kernel.nests import Nest, Rewriter, Store, outermost_first
 from tvm_ext.kernel.symbols import capacity
 from tvm_ext.kernel.values import Tensor, Value, apply, cast, const, load
 from tvm_ext.schedules.builder import Builder
@@ -18,6 +18,7 @@ from tvm_ext.schedules.cpu.machine import Machine
 from tvm_ext.schedules.cpu.tasks import Block
 from tvm_ext.schedules.cpu.tiles import Tile, choose_tile, native_lanes
 from tvm_ext.schedules.cpu.vectors import emit_stores, is_flag
+from tvm_ext.schedules.statistics import combine
 
 LONG_SUM = 512
 """Terms in one lane beyond which a float32 sum is carried into a float64 one, run by run."""
@@ -148,7 +149,7 @@ class _Sweep:
         for inner in self._loops(self._reduced, point, carry if carried else None):
             at = (inner[1][across] if across else kept_lane).position
             updates = [
-                Store(total, at, _accumulate(load(total, at), node), ())
+                Store(total, at, combine(node.detail.combiner, load(total, at), *node.args), ())
                 for total, node in zip(totals, nodes, strict=True)
             ]
             self._step(updates + self._stores, inner)
@@ -186,20 +187,3 @@ class _Sweep:
 def _is_long(terms: Index, lanes: int) -> bool:
     most = capacity(terms).constant
     return most is None or most > LONG_SUM * lanes
-
-
-def _accumulate(total: Value, reduction: Value) -> Value:
-    combiner, term = reduction.detail.combiner, reduction.args[0]
-    if combiner == "add" and term.op == "mul":
-        return apply("fma", *term.args, total)
-    return apply(combiner, total, term)
-
-
-def outermost_first(axes: Sequence[Axis], nest: Nest) -> tuple[Axis, ...]:
-    """Order loops by their strides in the access that touches most elements."""
-    accesses = [node.index for node in nests.loads(nest)] + [store.index for store in nest]
-    affine = [index for index in accesses if index.strides and index.axes.issuperset(axes)]
-    if not affine:
-        return tuple(axes)
-    order = list(max(affine, key=lambda index: volume(index.axes).estimate()).strides or ())
-    return tuple(sorted(axes, key=order.index, reverse=True))

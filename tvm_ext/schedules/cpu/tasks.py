@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tvm import ir, tirx
 
-from tvm_ext.geometry.index import Axis, Index, ceildiv, flatten, volume
+from tvm_ext.geometry.index import Axis, Index, ceildiv, volume
 from tvm_ext.kernel import costs, nests
-from tvm_ext.kernel.nests import Nest, Rewriter, Store
-from tvm_ext.kernel.symbols import Symbol, capacity, integer
-from tvm_ext.kernel.values import Tensor, Value
+from tvm_ext.kernel.nests import Nest, Rewriter
+from tvm_ext.kernel.symbols import Symbol, integer
+from tvm_ext.kernel.values import Tensor
 from tvm_ext.schedules.builder import Builder
 
 GRAIN = 4096
@@ -57,27 +57,6 @@ class Member:
         return volume(block.outer for block in self.blocks)
 
 
-@dataclass
-class Plan:
-    """Members in phases, each of which starts when the one before it has ended."""
-
-    phases: list[list[Member]] = field(default_factory=list)
-
-    def then(self, other: "Plan") -> "Plan":
-        return Plan(self.phases + other.phases)
-
-    @staticmethod
-    def together(plans: Sequence["Plan"]) -> "Plan":
-        """Independent plans, with their last and heaviest phases run as one."""
-        phases: list[list[Member]] = [
-            [] for _ in range(max((len(x.phases) for x in plans), default=0))
-        ]
-        for plan in plans:
-            for phase, members in zip(reversed(phases), reversed(plan.phases), strict=False):
-                phase += members
-        return Plan(phases)
-
-
 def work_of(nest: Nest) -> int:
     written = sum(volume(store.axes).estimate() for store in nest)
     return costs.total_work(store.value for store in nest) + costs.WRITE * written
@@ -87,13 +66,6 @@ def within(blocks: Sequence[Block]) -> Rewriter:
     """Narrow each blocked loop to the task's block."""
     positions = {block.axis: block.start + block.inner.position for block in blocks}
     return Rewriter(positions, loops={block.axis: [block.inner] for block in blocks})
-
-
-def scratch_store(name: str, value: Value, axes: Sequence[Axis]) -> Store:
-    """Fill a buffer of the task, whose strides do not depend on the length of a block."""
-    shape = tuple(capacity(axis.extent) for axis in axes)
-    index = flatten([axis.position for axis in axes], shape)
-    return Store(Tensor(name, value.dtype, shape), index, value, tuple(axes))
 
 
 def choose_blocks(nest: Nest, outer: Sequence[Axis]) -> list[Block]:

@@ -13,7 +13,7 @@ from tvm_ext.geometry.regions import Level, Region
 from tvm_ext.kernel import nests
 from tvm_ext.kernel.nests import Rewriter, Store
 from tvm_ext.kernel.symbols import Symbol, integer, to_tir
-from tvm_ext.kernel.values import Lookup, Tensor, Value, is_float, item_size, walk
+from tvm_ext.kernel.values import Lookup, Tensor, Value, item_size, walk
 from tvm_ext.schedules.builder import Builder
 from tvm_ext.schedules.cpu import caches, primitives
 from tvm_ext.schedules.cpu.machine import Machine
@@ -94,7 +94,7 @@ class _Tile:
 
     def _compute(self, node: Value) -> ir.Expr:
         if node.op == "const":
-            return self._constant(node)
+            return self._builder.constant(node)
         width = 1 if node.axes.isdisjoint(self._lanes) else self._padded
         if node.op == "load":
             result = self._pad(self._load(node)) if width > 1 else self._read(node, node.index)
@@ -107,14 +107,6 @@ class _Tile:
             operands = [self._spread(self._held[arg], width) for arg in node.args]
             result = primitives.instruction(node, operands, width)
         return self._builder.hold(result)
-
-    def _constant(self, node: Value) -> ir.Expr:
-        if node.dtype == "uint64" and node.detail >= 2**63:
-            return self._builder.hold(tirx.reinterpret("uint64", integer(node.detail - 2**64)))
-        if not is_float(node.dtype):
-            return tirx.IntImm(node.dtype, node.detail)
-        literal = tirx.FloatImm(node.dtype, node.detail)
-        return literal if 0 < abs(node.detail) < float("inf") else self._builder.hold(literal)
 
     def _scalar(self, index: Index) -> ir.Expr:
         def variable(atom: Atom) -> ir.Expr:

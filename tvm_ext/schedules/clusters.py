@@ -5,9 +5,9 @@ import itertools
 from tvm_ext.geometry.index import Axis, volume
 from tvm_ext.kernel import nests
 from tvm_ext.kernel.loops import collapse, unroll_short_reductions
-from tvm_ext.kernel.nests import Nest, Store
-from tvm_ext.schedules.cpu.sweeps import outermost_first
-from tvm_ext.schedules.cpu.tasks import GRAIN
+from tvm_ext.kernel.nests import Nest, Store, outermost_first
+
+_SHORT_ROW = 4096
 
 
 def clusters(nest: Nest) -> list[Nest]:
@@ -44,4 +44,4 @@ def _belongs(store: Store, cluster: Nest) -> bool:
     # The pieces of short rows go together, or each would make its own pass over memory.
     shared = set(shared_axes((*cluster, store)))
     rests = [volume(set(x.axes) - shared).estimate() for x in (*cluster, store)]
-    return max(rests) == 1 or (bool(shared) and max(rests) <= GRAIN)
+    return max(rests) == 1 or (bool(shared) and max(rests) <= _SHORT_ROW)

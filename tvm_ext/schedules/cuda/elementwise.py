@@ -1,0 +1,59 @@
+"""The rule for stores without reductions: each thread takes a few items, a block's width apart."""
+
+from tvm_ext.geometry.index import ZERO, Axis, ceildiv
+from tvm_ext.kernel.loops import collapse
+from tvm_ext.kernel.nests import Nest, Rewriter
+from tvm_ext.schedules.cuda import transpose
+from tvm_ext.schedules.cuda.builder import Builder
+from tvm_ext.schedules.cuda.launch import FULL_DEVICE, THREADS, Member, Position
+from tvm_ext.schedules.cuda.spread import coalesced, divides, widest_access
+from tvm_ext.schedules.cuda.thread import Thread, element
+from tvm_ext.schedules.plan import Context, Plan
+
+_POINTS_IN_FLIGHT = 4
+
+
+def schedule(nest: Nest, _context: Context[Member]) -> Plan[Member]:
+    pieces: dict[frozenset[Axis], Nest] = {}
+    for store in nest:
+        pieces[store.loops] = (*pieces.get(store.loops, ()), store)
+    parts = [part for piece in pieces.values() for part in _without_ragged_end(collapse(piece))]
+    return Plan([[transpose.member(part) or _member(part) for part in parts]])
+
+
+def _without_ragged_end(nest: Nest) -> list[Nest]:
+    """Give the last elements of a single long loop their own, so that the rest is whole accesses."""
+    axes, width = nest[0].axes, widest_access(nest)
+    extent = axes[0].extent.constant if len(axes) == 1 else None
+    if extent is None or extent < THREADS * width or extent % width == 0:
+        return [nest]
+    body, tail = Axis(extent - extent % width), Axis(extent % width)
+    return [
+        Rewriter({axes[0]: start + part.position}, loops={axes[0]: [part]}).nest(nest)
+        for part, start in ((body, ZERO), (tail, body.extent))
+    ]
+
+
+def _member(nest: Nest) -> Member:
+    spread = coalesced(nest[0].axes, nest)
+    items = spread.items.constant
+    threads = min(THREADS, items or THREADS)
+    fills_device = items is None or items >= FULL_DEVICE * THREADS * _POINTS_IN_FLIGHT
+    turns = max(1, _POINTS_IN_FLIGHT // spread.points) if fills_device else 1
+
+    def emit(builder: Builder, at: Position) -> None:
+        exists = divides(threads * turns, spread.items)
+        shares = [
+            spread.share(builder, (at.block * turns + turn) * threads + at.thread, exists)
+            for turn in range(turns)
+        ]
+        stores = [
+            [element(store, place) for place in map(Rewriter, share.points) for store in nest]
+            for share in shares
+        ]
+        thread = Thread(builder)
+        thread.evaluate([store.value for group in stores for store in group])
+        for share, group in zip(shares, stores, strict=True):
+            thread.store(group, share.guard)
+
+    return Member("elementwise", ceildiv(spread.items, threads * turns), emit, threads)

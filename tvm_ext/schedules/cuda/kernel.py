@@ -1,0 +1,40 @@
+"""Schedules one kernel for a GPU: its stages become one function, with a launch for each phase."""
+
+from collections.abc import Sequence
+
+from tvm_ext.kernel.fusion import Group, fuse
+from tvm_ext.kernel.read import Stage
+from tvm_ext.kernel.storage import widen
+from tvm_ext.kernel.values import Tensor
+from tvm_ext.kernel.write import close, sizes_used
+from tvm_ext.schedules.cuda import elementwise, matmul, reduction
+from tvm_ext.schedules.cuda.builder import Builder
+from tvm_ext.schedules.cuda.launch import Member, emit_phase
+from tvm_ext.schedules.plan import Context
+from tvm_ext.schedules.rule import RULE, with_declined
+from tvm_ext.schedules.scheduled import Scheduled, inner_tensors
+
+RULES = (matmul.schedule, reduction.schedule, elementwise.schedule)
+
+
+def schedule_kernel(
+    stages: Sequence[Stage], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> Scheduled:
+    groups = [group for group in fuse(stages, outputs) if isinstance(group, Group)]
+    context: Context[Member] = Context(RULES)
+    plan = context.schedule_groups(groups, widen)
+    # The caller allocates these: the VM plans its memory, and a CUDA graph can record no allocation.
+    workspace = context.temporaries + inner_tensors(groups, [*inputs, *outputs])
+    read = {tensor for group in groups for tensor in group.inputs}
+    taken = [tensor for tensor in inputs if tensor.constant is None or tensor in read]
+
+    builder = Builder()
+    parameters = [builder.parameter(x, f"in{number}") for number, x in enumerate(taken)]
+    results = [builder.parameter(x, f"out{n}") for n, x in enumerate([*outputs, *workspace])]
+    for members in plan.phases:
+        emit_phase(builder, members)
+    function, sizes = close(builder.finish(), parameters, results, sizes_used(stages))
+
+    rules = dict.fromkeys(member.rule for members in plan.phases for member in members)
+    function = function.with_attrs({RULE: ", ".join(rules) or "empty", "tirx.is_scheduled": True})
+    return Scheduled(with_declined(function, context.declined), taken, sizes, workspace=workspace)

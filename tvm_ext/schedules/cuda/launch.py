@@ -1,0 +1,78 @@
+"""Runs the members of a phase in one launch, side by side along blockIdx.x.
+
+An overlay would make the first blocks run every member in turn while others idle.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tvm import ir, tirx
+
+from tvm_ext.geometry.index import Index
+from tvm_ext.geometry.ndrange import NDRange, side_by_side
+from tvm_ext.kernel.values import Tensor
+from tvm_ext.schedules.cuda.builder import Builder
+
+WARP = 32
+THREADS = 256
+"""In every block of a member that has barriers, so that no guard has to cover one."""
+FULL_DEVICE = 128
+"""The blocks that give each multiprocessor of a large GPU one."""
+_MAX_BLOCKS = 1 << 20
+_SYMBOLIC_BLOCKS = 2048
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a member's code runs."""
+
+    block: ir.Expr
+    thread: ir.Expr
+    shared: Mapping[str, Tensor]
+
+
+@dataclass
+class Member:
+    rule: str
+    blocks: Index
+    emit: Callable[[Builder, Position], None]
+    threads: int = THREADS
+    shared: Mapping[str, int] = field(default_factory=dict)
+    """Elements of shared memory, by dtype. Members overlap in it."""
+
+
+def emit_phase(builder: Builder, members: Sequence[Member]) -> None:
+    counts = (min(x.blocks.constant or _SYMBOLIC_BLOCKS, _MAX_BLOCKS) for x in members)
+    fused = side_by_side(NDRange((count,)) for count in counts)
+    with builder.threads(fused.range.items, "blockIdx.x") as block:
+        shared = {}
+        for dtype in dict.fromkeys(dtype for member in members for dtype in member.shared):
+            size = max(member.shared.get(dtype, 0) for member in members)
+            shared[dtype] = Tensor(f"shared_{dtype}", dtype, (Index.of(size),))
+            builder.allocate_shared(shared[dtype])
+        for member, part in zip(members, fused.members, strict=True):
+            guard = part.guard and tirx.And(part.guard[0] <= block, block < part.guard[1])
+            with (
+                builder.when(guard and tirx.op.tvm_thread_invariant(guard)),
+                builder.threads(member.threads, "threadIdx.x") as thread,
+            ):
+                _emit_blocks(
+                    builder, member, part.global_id(block)[0], part.range.items, thread, shared
+                )
+
+
+def _emit_blocks(
+    builder: Builder,
+    member: Member,
+    block: ir.Expr,
+    launched: int,
+    thread: ir.Expr,
+    shared: Mapping[str, Tensor],
+) -> None:
+    """Where there are more blocks than were launched, or an unknown number, each takes several."""
+    if member.blocks == launched:
+        member.emit(builder, Position(block, thread, shared))
+        return
+    turns = (builder.index(member.blocks) - block + (launched - 1)) // launched
+    with builder.count(turns, "turn") as turn:
+        member.emit(builder, Position(block + turn * launched, thread, shared))

@@ -1,0 +1,40 @@
+"""From values to scalar CUDA C, with the meaning that they have on the CPU."""
+
+from collections.abc import Sequence
+
+from tvm import ir, tirx
+
+from tvm_ext.kernel.values import Value, apply, is_float, item_size
+from tvm_ext.schedules import arithmetic
+
+# The compiler never merges these into a multiply-add.
+_PRODUCTS = {"float32": "__fmul_rn", "float64": "__dmul_rn"}
+_LIBRARY_NAMES = {"abs": "fabs", "round": "nearbyint", "rem": "fmod"}
+
+
+def expand(_old: Value, node: Value) -> Value:
+    """Rewrite one node in terms of what `instruction` can emit."""
+    if node.op == "sigmoid":
+        return arithmetic.sigmoid(node.args[0], lambda x: apply("exp", x))
+    if node.op in ("max", "min") and is_float(node.dtype):
+        x, y = node.args
+        wins = apply("lt", y, x) if node.op == "max" else apply("lt", x, y)
+        return apply("select", apply("isnan", x), x, apply("select", wins, x, y))
+    return arithmetic.expand(node)
+
+
+def instruction(node: Value, operands: Sequence[ir.Expr]) -> ir.Expr:
+    op, dtype = node.op, node.dtype
+    if op == "mul" and is_float(dtype):
+        return tirx.call_pure_extern(dtype, _PRODUCTS[dtype], *operands)
+    if op in ("add", "sub", "mul", "shl") and "int" in dtype:
+        # Signed overflow is undefined in C, and narrow operands are promoted to signed ones.
+        unsigned = "uint64" if item_size(dtype) == 8 else "uint32"
+        return arithmetic.NODES[op](*(x.astype(unsigned) for x in operands)).astype(dtype)
+    if not (op == "rem" and is_float(dtype)):
+        plain = arithmetic.instruction(node, operands, dtype)
+        if plain is not None:
+            return plain
+    # TVM's own intrinsics would choose the approximate functions.
+    name = _LIBRARY_NAMES.get(op, op) + "f" * (dtype == "float32")
+    return tirx.call_pure_extern(dtype, name, *operands)
