@@ -1,10 +1,14 @@
 """Makes gathers and scatters safe."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 from tvm import IRModule, ir, relax, te, transform
 
 from tvm_ext.errors import Error
 from tvm_ext.passes.checks import check_indices, out_of_range
+from tvm_ext.passes.device_indices import clamp_indices, with_checks_last
 from tvm_ext.passes.rewriter import rewrite_calls
 from tvm_ext.relay_ops.operator import has_shape, shape_of
 from tvm_ext.relay_ops.shapes import static_size
@@ -13,19 +17,24 @@ _ALONG_AXIS = ("relax.take", "relax.gather_elements", "relax.scatter_elements")
 _BY_TUPLE = ("relax.gather_nd", "relax.scatter_nd")
 
 
-def CheckIndices() -> transform.Pass:
+def CheckIndices(on_host: bool = True) -> transform.Pass:
     """Count negative indices from the end, and raise an Error for one that is out of range.
 
-    Constant indices are checked now, others by a function that runs before the gather.
+    Constant indices are checked now, others by a function that runs before the gather. Unless
+    the kernels run `on_host`, the error is raised after the last of them.
     """
 
     def run(mod: IRModule, _context: transform.PassContext) -> IRModule:
-        return rewrite_calls(mod, _check)
+        if on_host:
+            return rewrite_calls(mod, partial(_check, check_indices))
+        return with_checks_last(rewrite_calls(mod, partial(_check, clamp_indices)))
 
     return transform.module_pass(run, opt_level=0, name="CheckIndices")
 
 
-def _check(builder: relax.BlockBuilder, call: ir.Call, source: str) -> ir.Expr | None:
+def _check(
+    at_run_time: Callable[..., ir.Expr], builder: relax.BlockBuilder, call: ir.Call, source: str
+) -> ir.Expr | None:
     name = call.op.name
     if name not in _ALONG_AXIS + _BY_TUPLE or getattr(call.attrs, "mode", "fast") != "fast":
         return None
@@ -46,7 +55,7 @@ def _check(builder: relax.BlockBuilder, call: ir.Call, source: str) -> ir.Expr |
     if isinstance(indices, ir.GenericConst) and None not in limits:
         checked = relax.const(_wrapped(indices.value.numpy(), np.array(limits), where), "int64")
     else:
-        checked = builder.emit(check_indices(builder, indices, sizes, where))
+        checked = builder.emit(at_run_time(builder, indices, sizes, where))
     return ir.Call(call.op, [data, checked, *rest], call.attrs)
 
 

@@ -23,7 +23,7 @@ def Legalize(target: TargetLike = "llvm") -> transform.Pass:
         [
             ResolveBroadcasts(),
             DecomposeGradients(),
-            CheckIndices(),
+            CheckIndices(on_host=resolved.kind.name == "llvm"),
             GatherToViews(),
             transform.module_pass(apply_strategies, opt_level=0, name="ApplyStrategies"),
         ],

@@ -16,7 +16,7 @@ from tvm_ext.runtime.inputs import Feeder, Shape, as_shape, bind_dimensions, che
 from tvm_ext.runtime.program import Program
 from tvm_ext.runtime.threads import physical_cores
 from tvm_ext.signature import Kernel, TensorSpec
-from tvm_ext.target import TargetLike, missing_here, resolve_target
+from tvm_ext.target import TargetLike, is_cpu, missing_here, resolve_target
 
 MAX_PROGRAMS = 8
 """Compiled shapes that a model keeps; the one that was compiled first goes first."""
@@ -60,7 +60,7 @@ class Model:
         self._outputs = tuple(_bound(spec, sizes) for spec in graph.outputs)
         self._graph: Graph | None = graph
         self._target, self._threads = target, threads
-        self._feed = Feeder(self._inputs)
+        self._feed = Feeder(self._inputs, on_gpu=not is_cpu(target))
         self._output_names = [spec.name for spec in graph.outputs]
         self._frozen = [n for n, spec in enumerate(graph.inputs) if spec.name in graph.shape_inputs]
         self._programs: dict[Hashable, Program] = {}
@@ -88,14 +88,20 @@ class Model:
         return self._compiled("kernels").kernels
 
     def source(self) -> str:
-        """The generated LLVM IR."""
+        """The generated CUDA C, or LLVM IR."""
         return self._compiled("source()").source()
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """The outputs by name, in the graph's order. Several threads may call it at once."""
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs by name, in the graph's order. Several threads may call it at once.
+
+        They are NumPy arrays, unless an input is on the GPU: then they are DLPack tensors there.
+        """
         if self._missing:
             raise Error(self._missing)
         arrays = self._feed(inputs)
+        for position in self._frozen:
+            if not isinstance(arrays[position], np.ndarray):
+                arrays[position] = arrays[position].numpy()
         key = (*map(_shape, arrays), *(arrays[position].tobytes() for position in self._frozen))
         program = self._latest = self._programs.get(key) or self._specialise(key, arrays)
         return dict(zip(self._output_names, program.run(arrays, self._threads), strict=True))

@@ -9,8 +9,11 @@ from onnx.backend import base
 
 from tvm_ext import api
 from tvm_ext.errors import Error
+from tvm_ext.target import missing_here, resolve_target
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+_TARGETS = {"CPU": "llvm", "CPU:0": "llvm", "CUDA": "cuda", "CUDA:0": "cuda"}
 
 
 class _Prepared(base.BackendRep):
@@ -31,7 +34,7 @@ class _Prepared(base.BackendRep):
 
 
 def supports_device(device: str) -> bool:
-    return device.partition(":")[0] == "CPU"
+    return device in _TARGETS and missing_here(resolve_target(_TARGETS[device])) is None
 
 
 def is_compatible(model: onnx.ModelProto, device: str = "CPU", **_options: Any) -> bool:
@@ -39,9 +42,9 @@ def is_compatible(model: onnx.ModelProto, device: str = "CPU", **_options: Any) 
 
 
 def prepare(model: onnx.ModelProto, device: str = "CPU", **_options: Any) -> base.BackendRep:
-    if not supports_device(device):
-        raise Error(f"device {device!r} is not supported; use 'CPU'")
-    return _Prepared(api.compile(model))
+    if device not in _TARGETS:
+        raise Error(f"device {device!r} is not supported; use 'CPU' or 'CUDA'")
+    return _Prepared(api.compile(model, _TARGETS[device]))
 
 
 def run_model(

@@ -16,6 +16,7 @@ from tvm_ext.pipeline import kernel_passes, lowering_passes
 from tvm_ext.runtime.program import RELEASE, Program
 from tvm_ext.schedules.rule import RANGE, RULE
 from tvm_ext.signature import Kernel
+from tvm_ext.target import is_cpu
 
 # Our kernels share their subexpressions already. The VM checks the inputs, so each kernel need not
 # check its arguments, which is most of the code of one that has many.
@@ -50,7 +51,7 @@ def build(
         replace(spec, shape=_static_shape(ty) if _static_shape(ty) is not None else spec.shape)
         for spec, ty in zip(graph.outputs, types, strict=True)
     )
-    return Program(executable, inputs, outputs, kernels)
+    return Program(executable, inputs, outputs, kernels, on_gpu=not is_cpu(target))
 
 
 def _function_of_nothing(name: str) -> relax.Function:

@@ -28,3 +28,8 @@ class Kernel:
     """The size of the tensors that it takes and gives."""
     rule: str
     """The schedule rules that took it."""
+    grid: tuple[int | str, ...] | None = None
+    block: tuple[int | str, ...] | None = None
+    """On a GPU, the blocks and their threads along x, y and z."""
+    exact: frozenset[str] = frozenset()
+    """The launch axes, such as "threadIdx.x", on which every loop has the launch's extent."""

@@ -45,6 +45,8 @@ def _gpu_architecture() -> str | None:
 
 def missing_here(target: Target) -> str | None:
     """Why code for `target` cannot run on this machine, where it would die of a signal."""
+    if not is_cpu(target):
+        return "no gpu"
     triple, own = str(target.attrs.get("mtriple", "")), codegen.llvm_get_system_triple()
     if triple and triple.split("-")[0] != own.split("-")[0]:
         return f"the model was compiled for {triple}, but this machine is {own}"

@@ -70,18 +70,19 @@ def bind_dimensions(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) ->
 class Feeder:
     """Turns a mapping of inputs into aligned, contiguous arrays in the model's order and dtypes."""
 
-    def __init__(self, specs: Sequence[TensorSpec]) -> None:
+    def __init__(self, specs: Sequence[TensorSpec], on_gpu: bool) -> None:
         self._specs = specs
+        self._convert = _convert_unless_on_gpu if on_gpu else _convert
         self._dtypes = [(spec.name, np.dtype(spec.dtype)) for spec in specs]
 
-    def __call__(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
+    def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
         if not isinstance(inputs, Mapping):
             raise Error(f"inputs must map names to arrays, but are a {type(inputs).__name__}")
         try:
             arrays = [
                 x
                 if type(x := inputs[name]) is np.ndarray and x.dtype == dtype and x.flags.carray
-                else _convert(name, x, dtype)
+                else self._convert(name, x, dtype)
                 for name, dtype in self._dtypes
             ]
             if len(inputs) == len(arrays):
@@ -95,6 +96,12 @@ class Feeder:
             if spec.name not in inputs
         )
         raise Error(f"missing input {', '.join(missing)}; given {_list(inputs)}")
+
+
+def _convert_unless_on_gpu(name: str, value: Any, dtype: np.dtype) -> Any:
+    from tvm_ext.runtime import gpu  # here, since the command line uses this file without TVM
+
+    return gpu.adopt(name, value, dtype) if gpu.is_on_gpu(value) else _convert(name, value, dtype)
 
 
 def _convert(name: str, value: Any, dtype: np.dtype) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A model compiled for one set of shapes."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +9,15 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from tvm_ext.errors import Error, first_line
+from tvm_ext.runtime import gpu
 from tvm_ext.runtime.threads import call_with_threads
 from tvm_ext.signature import Kernel, TensorSpec
 
 RELEASE = "release"
 """A function that returns nothing. A VM holds on to its latest results, so without a call of this,
 runs would alternate between two sets of buffers and need twice the cache."""
+_using_gpu = threading.Lock()  # while one thread records a CUDA graph, no other may allocate
 
 
 @dataclass
@@ -22,6 +26,7 @@ class Program:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     kernels: tuple[Kernel, ...]
+    on_gpu: bool
 
     def __post_init__(self) -> None:
         self._idle: list[tuple[Callable[..., Any], Callable[[], Any]]] = []
@@ -30,21 +35,40 @@ class Program:
 
     def load(self) -> None:
         """Generate the machine code, and make a VM. A VM serves one call at a time."""
-        vm = relax.VirtualMachine(self.executable, tvm.cpu())
+        vm = relax.VirtualMachine(self.executable, tvm.cuda() if self.on_gpu else tvm.cpu())
         self._idle.append((vm["main"], vm[RELEASE]))
 
-    def run(self, arrays: Sequence[np.ndarray], threads: int) -> list[np.ndarray]:
+    def run(self, inputs: Sequence[Any], threads: int) -> list[Any]:
         """The results lie in the VM's pool, to which they return when the caller drops them."""
+        if self.on_gpu:
+            return self._run_on_gpu(inputs)
+        if self._copies:
+            return [x.numpy() for x in self._call(threads, map(tvm.runtime.tensor, inputs))]
+        return list(map(np.from_dlpack, self._call(threads, inputs)))
+
+    def _run_on_gpu(self, inputs: Sequence[Any]) -> list[Any]:
+        with _using_gpu:
+            try:
+                results = list(self._call(1, gpu.upload(inputs)))
+                tvm.cuda().sync()
+            except (RuntimeError, ValueError) as error:
+                raise Error(f"the GPU could not run the model: {first_line(error)}") from error
+            from_host = all(isinstance(x, np.ndarray) for x in inputs)
+            return [x.numpy() for x in results] if from_host else results
+
+    def _call(self, threads: int, arguments: Iterable[Any]) -> Any:
         try:
             main, release = self._idle.pop()
         except IndexError:
             self.load()
-            return self.run(arrays, threads)
-        arguments = map(tvm.runtime.tensor, arrays) if self._copies else arrays
-        results = call_with_threads(threads, main, *arguments)
+            return self._call(threads, arguments)
+        results = main(*arguments) if self.on_gpu else call_with_threads(threads, main, *arguments)
         release()
         self._idle.append((main, release))  # one that failed is dropped, with its state
-        return [x.numpy() for x in results] if self._copies else list(map(np.from_dlpack, results))
+        return results
 
     def source(self) -> str:
-        return "".join(module.inspect_source("ll") for module in self.executable.mod.imports)
+        hosts = self.executable.mod.imports
+        if self.on_gpu:
+            return "".join(x.inspect_source("cuda") for host in hosts for x in host.imports)
+        return "".join(module.inspect_source("ll") for module in hosts)

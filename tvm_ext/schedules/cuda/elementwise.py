@@ -22,7 +22,7 @@ def schedule(nest: Nest, _context: Context[Member]) -> Plan[Member]:
 
 
 def _without_ragged_end(nest: Nest) -> list[Nest]:
-    """Give the last elements of a single long loop their own, so that the rest is whole accesses."""
+    """Cut the last elements off a single long loop, so that the rest is whole accesses."""
     axes, width = nest[0].axes, widest_access(nest)
     extent = axes[0].extent.constant if len(axes) == 1 else None
     if extent is None or extent < THREADS * width or extent % width == 0:

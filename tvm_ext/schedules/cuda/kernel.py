@@ -23,7 +23,7 @@ def schedule_kernel(
     groups = [group for group in fuse(stages, outputs) if isinstance(group, Group)]
     context: Context[Member] = Context(RULES)
     plan = context.schedule_groups(groups, widen)
-    # The caller allocates these: the VM plans its memory, and a CUDA graph can record no allocation.
+    # The VM allocates these, since a CUDA graph cannot record an allocation.
     workspace = context.temporaries + inner_tensors(groups, [*inputs, *outputs])
     read = {tensor for group in groups for tensor in group.inputs}
     taken = [tensor for tensor in inputs if tensor.constant is None or tensor in read]

@@ -51,9 +51,12 @@ def emit_phase(builder: Builder, members: Sequence[Member]) -> None:
             shared[dtype] = Tensor(f"shared_{dtype}", dtype, (Index.of(size),))
             builder.allocate_shared(shared[dtype])
         for member, part in zip(members, fused.members, strict=True):
-            guard = part.guard and tirx.And(part.guard[0] <= block, block < part.guard[1])
+            guard = None
+            if part.guard:
+                within = tirx.And(part.guard[0] <= block, block < part.guard[1])
+                guard = tirx.op.tvm_thread_invariant(within)
             with (
-                builder.when(guard and tirx.op.tvm_thread_invariant(guard)),
+                builder.when(guard),
                 builder.threads(member.threads, "threadIdx.x") as thread,
             ):
                 _emit_blocks(

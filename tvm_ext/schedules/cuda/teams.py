@@ -40,7 +40,7 @@ class Team:
         return {stored_dtype(dtype): THREADS for dtype in sorted(dtypes) if self._span > WARP}
 
     def combine(self, builder: Builder, at: Position, combiner: str, own: ir.Expr) -> ir.Expr:
-        """Give every thread the team's result: by shuffles in a warp, then through shared memory."""
+        """Give each thread the team's result: by shuffles, then through shared memory."""
         dtype, thread = str(own.ty), Thread(builder)
         raw = stored_dtype(dtype)
 

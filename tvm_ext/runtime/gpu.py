@@ -1,0 +1,38 @@
+"""Tensors on a GPU: those that callers hand over through DLPack, and copies of their arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+
+from tvm_ext.errors import Error, first_line
+
+_DLPACK_CUDA = 2
+_ALIGNMENT = 16
+"""Kernels read this many bytes at a time."""
+
+
+def is_on_gpu(value: Any) -> bool:
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == _DLPACK_CUDA
+
+
+def adopt(name: str, value: Any, dtype: np.dtype) -> tvm.runtime.Tensor:
+    """A caller's device tensor, copied only if kernels cannot read it as it lies."""
+    try:
+        tensor = tvm_ffi.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise Error(f"input {name!r} cannot be taken through DLPack: {first_line(error)}") from None
+    if tensor.device != tvm.cuda():
+        raise Error(f"input {name!r} is on {tensor.device}, but models run on {tvm.cuda()}")
+    if str(tensor.dtype) != dtype.name:
+        raise Error(f"input {name!r} has the wrong dtype: expected {dtype}, given {tensor.dtype}")
+    if not tensor.is_contiguous():
+        raise Error(f"input {name!r} is on the GPU but not contiguous; pass a contiguous copy")
+    is_aligned = tensor.data_ptr() % _ALIGNMENT == 0 and tensor.byte_offset == 0
+    return tensor if is_aligned else tensor.copyto(tvm.cuda())
+
+
+def upload(inputs: Sequence[Any]) -> list[tvm.runtime.Tensor]:
+    return [tvm.runtime.tensor(x, tvm.cuda()) if isinstance(x, np.ndarray) else x for x in inputs]
