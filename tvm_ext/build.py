@@ -6,16 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 import tvm
-from tvm import IRModule, ir, relax, transform
+from tvm import ir, relax, transform
 
 from tvm_ext.errors import Error, first_line
 from tvm_ext.frontend import Graph, to_relax
-from tvm_ext.passes.dataflow import called_function
-from tvm_ext.passes.provenance import sources_of
 from tvm_ext.pipeline import kernel_passes, lowering_passes
+from tvm_ext.records import kernels_of
 from tvm_ext.runtime.program import RELEASE, Program
-from tvm_ext.schedules.rule import RANGE, RULE
-from tvm_ext.signature import Kernel
 from tvm_ext.target import is_cpu
 
 # Our kernels share their subexpressions already. The VM checks the inputs, so each kernel need not
@@ -40,7 +37,7 @@ def build(
         try:
             with target, context:
                 mod = transform.Sequential(kernel_passes(target))(mod)
-                kernels = _kernels(mod)
+                kernels = kernels_of(mod)
                 mod[RELEASE] = _function_of_nothing(RELEASE)
                 mod = transform.Sequential(lowering_passes())(mod)
                 executable = relax.build(mod, target, relax_pipeline=None)
@@ -66,26 +63,3 @@ def _static_shape(ty: relax.TensorType) -> tuple[int, ...] | None:
         return None
     sizes = tuple(getattr(size, "value", None) for size in ty.shape.values)
     return None if None in sizes else sizes  # type: ignore[return-value]
-
-
-def _bytes(ty: ir.Type) -> int:
-    if isinstance(ty, ir.TupleType):
-        return sum(map(_bytes, ty.fields))
-    if isinstance(ty, relax.TensorType) and (shape := _static_shape(ty)) is not None:
-        return int(np.prod(shape)) * tvm.DataType(str(ty.dtype)).itemsize
-    return 0
-
-
-def _kernels(mod: IRModule) -> tuple[Kernel, ...]:
-    bindings = [binding for block in mod["main"].body.blocks for binding in block.bindings]
-    return tuple(
-        Kernel(
-            name=binding.value.args[0].name_hint,
-            nodes=sources,
-            range=tuple(map(int, function.attrs.get(RANGE, [1]))),
-            bytes=_bytes(binding.value.args[1].ty) + _bytes(binding.var.ty),
-            rule=str(function.attrs[RULE]),
-        )
-        for binding, sources in zip(bindings, sources_of(bindings), strict=True)
-        if (function := called_function(mod, binding.value)) is not None
-    )

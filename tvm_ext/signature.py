@@ -25,7 +25,7 @@ class Kernel:
     range: tuple[int, ...]
     """The work-items that threads share; (1,) if it runs on the calling thread."""
     bytes: int
-    """The size of the tensors that it takes and gives."""
+    """The size of the tensors that it takes and gives, with 128 for each dynamic dimension."""
     rule: str
     """The schedule rules that took it."""
     grid: tuple[int | str, ...] | None = None
