@@ -1,7 +1,7 @@
 """Collects the TIR statements of a kernel."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -85,6 +85,13 @@ class Builder:
             return tirx.IntImm(node.dtype, node.detail)
         literal = tirx.FloatImm(node.dtype, node.detail)
         return literal if 0 < abs(node.detail) < float("inf") else self.hold(literal)
+
+    def operands(self, node: Value, held: Mapping[Value, ir.Expr]) -> list[ir.Expr]:
+        """The simplifier would take x - x for 0 and x / x for 1, so the second x is a copy."""
+        found = [held[arg] for arg in node.args]
+        if node.op in ("sub", "div") and node.args[0] is node.args[1]:
+            found[1] = self.hold(found[1])
+        return found
 
     def hold(self, value: ir.Expr) -> ir.Expr:
         """Name a value, by storing it in a register.

@@ -104,7 +104,7 @@ class _Tile:
             if node.op == "below":
                 result = tirx.LT(at, self._spread(integer(0), width))
         else:
-            operands = [self._spread(self._held[arg], width) for arg in node.args]
+            operands = [self._spread(x, width) for x in self._builder.operands(node, self._held)]
             result = primitives.instruction(node, operands, width)
         return self._builder.hold(result)
 

@@ -87,7 +87,8 @@ class Thread:
             return self.builder.hold(self._index(node.index).astype(node.dtype))
         if node.op == "below":
             return self.builder.hold(tirx.LT(self._index(node.index), integer(0)))
-        return self.builder.hold(primitives.instruction(node, [self._held[x] for x in node.args]))
+        operands = self.builder.operands(node, self._held)
+        return self.builder.hold(primitives.instruction(node, operands))
 
     def _index(self, index: Index) -> ir.Expr:
         def variable(atom: Atom) -> ir.Expr:
