@@ -4,11 +4,14 @@ from tvm_ext.passes.gradients import DecomposeGradients
 from tvm_ext.passes.horizontal import FuseHorizontally
 from tvm_ext.passes.legalize import Legalize
 from tvm_ext.passes.schedule import Schedule
+from tvm_ext.passes.thread_binding import BindThreads
 from tvm_ext.passes.unit_loops import RestoreUnitLoops
+from tvm_ext.passes.verify import VerifyLaunches
 from tvm_ext.passes.vertical import FuseVertically
 from tvm_ext.passes.views import GatherToViews
 
 __all__ = [
+    "BindThreads",
     "DecomposeGradients",
     "FuseHorizontally",
     "FuseVertically",
@@ -16,4 +19,5 @@ __all__ = [
     "Legalize",
     "RestoreUnitLoops",
     "Schedule",
+    "VerifyLaunches",
 ]

@@ -1,0 +1,34 @@
+"""What a launch may ask of an NVIDIA GPU."""
+
+import re
+from dataclasses import dataclass
+
+MAX_THREADS = 1024
+MAX_EXTENT = {
+    "blockIdx.x": 2**31 - 1,
+    "blockIdx.y": 65535,
+    "blockIdx.z": 65535,
+    "threadIdx.x": 1024,
+    "threadIdx.y": 1024,
+    "threadIdx.z": 64,
+}
+MAX_STATIC_SHARED_BYTES = 48 << 10
+
+_SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Those that differ between architectures."""
+
+    shared_bytes: int
+    """Static and dynamic together, for one block."""
+    parameter_bytes: int
+
+    @staticmethod
+    def of(architecture: str) -> "Limits":
+        """For a name such as "sm_90a"."""
+        digits = re.search(r"\d+", architecture)
+        version = int(digits[0]) if digits else 0
+        shared = _SHARED_KIB.get(version, 99 if version > 80 else 48)
+        return Limits(shared << 10, parameter_bytes=32764 if version >= 70 else 4096)
