@@ -85,6 +85,19 @@ def bench(
     bench_model(model, inputs or [], shapes or [], target, threads)
 
 
+@app.command(context_settings={"allow_interspersed_args": False})
+def emulate(
+    command: Annotated[
+        list[str], typer.Argument(metavar="COMMAND...", help="A program and its arguments.")
+    ],
+    races: Annotated[bool, typer.Option(help="Look for data races, which takes longer.")] = True,
+) -> int:
+    """Run a command with its CUDA kernels executed and checked on the CPU."""
+    from tvm_ext.cli.emulate import emulate_command
+
+    return emulate_command(command, races)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return its status: 1 for bad input, 2 for bad usage."""
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]

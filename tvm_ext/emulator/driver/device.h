@@ -1,0 +1,22 @@
+// The device that is emulated: compute capability 8.0.
+#pragma once
+
+#include <cstddef>
+
+namespace driver {
+
+constexpr char kDeviceName[] = "tvm-ext CPU emulator (not a GPU)";
+constexpr unsigned kMaxThreads = 1024;
+constexpr unsigned kMaxBlockDepth = 64;
+constexpr unsigned kMaxGridWidth = 0x7fffffff;
+constexpr unsigned kMaxGridHeight = 65535;
+constexpr size_t kDefaultSharedBytes = 48 << 10;
+constexpr size_t kMaxSharedBytes = 163 << 10;
+constexpr size_t kMaxParameterBytes = 32764;
+constexpr size_t kMaxLocalBytes = 512 << 10;
+constexpr size_t kMemoryBytes = size_t{16} << 30;
+
+// Fresh memory is full of this: NaN as any float, -1 as an integer.
+constexpr unsigned char kPoison = 0xff;
+
+}  // namespace driver

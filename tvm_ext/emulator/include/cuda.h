@@ -1,0 +1,2 @@
+// Stands in for NVIDIA's header, of which kernels need nothing that the prelude lacks.
+#pragma once

@@ -1,0 +1,41 @@
+"""From CUDA C to C++, for the few constructs that the headers' macros cannot reach.
+
+Every line stays where it was, so a fault's line number is that of the CUDA C.
+"""
+
+import itertools
+import re
+
+_ALIGNMENT = re.compile(r"\b(?:alignas|__align__)\s*\(\s*(\d+)\s*\)")
+_SHARED = re.compile(
+    rf"(?P<before>(?:(?:extern|static|volatile|{_ALIGNMENT.pattern})[ \t]+)*)\b__shared__\b"
+    r"(?P<type>[^;=,\[\n]+?)\b(?P<name>\w+)[ \t]*(?P<extents>(?:\[[^\]\n]*\])*)[ \t]*;"
+)
+_ASSEMBLY = re.compile(r"\b(?:asm|__asm__)(?:[ \t]+(?:volatile|__volatile__))?(?=\s*\()")
+_KERNEL = re.compile(
+    r"\b__global__\s+void\s+(?:__launch_bounds__\((?P<bounds>[^()]*)\)\s*)?(?P<name>\w+)\s*\("
+)
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+
+
+def translate(source: str) -> str:
+    """Give shared arrays to the driver, make inline PTX a fault, and export the kernels."""
+    numbers = itertools.count()
+    source = _SHARED.sub(lambda found: _shared_array(found, next(numbers)), source)
+    source = _ASSEMBLY.sub("EMULATOR_INLINE_PTX", source)
+    bounds: dict[str, str] = {}
+    for kernel in _KERNEL.finditer(_COMMENT.sub("", source)):
+        bounds[kernel["name"]] = kernel["bounds"] or bounds.get(kernel["name"], "")
+    return source + "".join(f"\nEMULATOR_EXPORT({name}, {bounds[name]})" for name in bounds) + "\n"
+
+
+def _shared_array(found: re.Match[str], number: int) -> str:
+    name, element = found["name"], _ALIGNMENT.sub("", found["type"]).strip()
+    if "extern" in found["before"]:
+        return f"{element}* const {name} = ({element}*)::emulator::dynamic_shared();"
+    alignment = max(map(int, _ALIGNMENT.findall(found[0])), default=1)
+    array = f'::emulator::shared<{element}{found["extents"]}>({number}, "{name}", {alignment})'
+    if not found["extents"]:
+        return f"auto& {name} = {array};"
+    # As a pointer, so that a bad index is reported by the driver, which knows the array's name.
+    return f"auto* const {name} = +{array};"
