@@ -8,6 +8,7 @@ import numpy as np
 
 from tvm_ext.errors import Error
 from tvm_ext.frontend import Graph, load_graph
+from tvm_ext.frontend.draws import DRAW, Draws
 from tvm_ext.frontend.reading import Source
 from tvm_ext.runtime.inputs import Feeder, as_shape, bind_dimensions, check_names
 from tvm_ext.runtime.program import Program
@@ -46,6 +47,9 @@ class Model:
     def __init__(
         self, graph: Graph, target: Any, shapes: Mapping[str, Sequence[int]], threads: int
     ) -> None:
+        hidden = (DRAW,) if DRAW in graph.inputs else ()
+        self._draws = [Draws() for _ in hidden]
+        graph = replace(graph, inputs=tuple(spec for spec in graph.inputs if spec != DRAW))
         check_names(shapes, graph.inputs, " in shapes")
         pinned = {name: as_shape(name, shape) for name, shape in shapes.items()}
         sizes = bind_dimensions(graph.inputs, pinned)
@@ -57,7 +61,7 @@ class Model:
         self._feed = Feeder(self._inputs, on_gpu=not is_cpu(target))
         self._output_names = [spec.name for spec in graph.outputs]
         self._missing = missing_here(target)
-        self._stage = Stage(replace(graph, inputs=self._inputs), target, threads)
+        self._stage = Stage(replace(graph, inputs=self._inputs + hidden), target, threads)
         if self._stage.latest:
             self._outputs = self._stage.latest.outputs
 
@@ -86,7 +90,9 @@ class Model:
         """
         if self._missing:
             raise Error(self._missing)
-        return dict(zip(self._output_names, self._stage.run(self._feed(inputs)), strict=True))
+        arrays = self._feed(inputs)
+        arrays += map(next, self._draws)
+        return dict(zip(self._output_names, self._stage.run(arrays), strict=True))
 
     def _compiled(self, wanted: str) -> Program:
         if self._stage.latest is None:

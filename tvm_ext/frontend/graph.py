@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from tvm_ext.errors import Error
-from tvm_ext.frontend import dtypes, idioms
+from tvm_ext.frontend import draws, dtypes, idioms
 from tvm_ext.frontend.operations import Body, Parser
 from tvm_ext.frontend.reading import Source, describe, one_line, read_model
 from tvm_ext.signature import Dimension, TensorSpec
@@ -64,6 +64,8 @@ def _load(source: Source) -> Graph:
     inputs = tuple(_spec(v, "input") for v in declared.input if v.name not in body.constants)
     outputs = tuple(_spec(value, "output") for value in declared.output)
     body = validation.in_running_order(idioms.recompose_log_softmax(body))
+    body = draws.with_draws(body)
+    inputs += (draws.DRAW,) if draws.DRAW.name in body.inputs else ()
     needed = shape_inputs.needed_at_import(body)
     return Graph(inputs, outputs, frozenset(needed.intersection(body.inputs)), body)
 

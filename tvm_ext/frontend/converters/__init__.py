@@ -13,6 +13,7 @@ from tvm_ext.frontend.converters import (  # noqa: F401
     quantization,
     reductions,
     resize,
+    sampling,
     shapes,
     stock,
     unary,

@@ -3,10 +3,8 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
 from tvm import relax
 
-from tvm_ext.errors import Error
 from tvm_ext.frontend import movement
 from tvm_ext.frontend.converters.ordering import arg_extreme, positions
 from tvm_ext.frontend.converters.registry import Node, converts
@@ -124,14 +122,3 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
     others = reduce("sum", where(is_peak, x.like(0), unary("exp", shifted)), [axis])
     ties = reduce("sum", is_peak.cast(x.dtype), [axis]) - 1
     return shifted - log1p(others + ties)
-
-
-@converts("Dropout", constant=(1, 2))
-def dropout(node: Node) -> list[Tensor]:
-    x = node[0]
-    if any(node.numbers(2, default=[False])) and any(node.numbers(1, default=[0.5])):
-        raise Error("training mode is not supported")
-    if not node.wants(1):
-        return [x]
-    kept = Tensor(np.ones((), x.dtype if node.opset < 10 else bool))
-    return [x, movement.broadcast(kept, x.shape)]
