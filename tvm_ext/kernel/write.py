@@ -28,6 +28,8 @@ def sizes_used(stages: Sequence[Stage]) -> list[ir.Expr]:
 
 
 def declare(tensor: Tensor, name: str, **options: object) -> ir.Var:
+    if any(size.constant is None for size in tensor.shape):
+        options["layout"] = None  # `renew_defs` would leave the old variables in a layout
     return tirx.decl_buffer([to_tir(size) for size in tensor.shape], tensor.dtype, name, **options)
 
 
@@ -43,9 +45,8 @@ def write_function(
         for number, tensor in enumerate(tensors)
     }
     body = tirx.stmt_seq(*(_instantiate(stage, buffers) for stage in stages))
-    root = s_tir.SBlock([], [], [], "root", body, alloc_buffers=[buffers[x] for x in inner])
     return close(
-        s_tir.SBlockRealize([], True, root),
+        _root(body, [buffers[tensor] for tensor in inner]),
         [buffers[tensor] for tensor in inputs],
         [buffers[tensor] for tensor in outputs],
         sizes_used(stages),
@@ -60,9 +61,16 @@ def close(
     used = (var for size in [*shapes, *sizes] for var in tirx.analysis.undefined_vars(size))
     implied = {size for buffer in inputs for size in buffer.shape if isinstance(size, ir.Var)}
     extra = [var for var in dict.fromkeys(used) if var not in implied]
+    if not isinstance(body, s_tir.SBlockRealize):
+        body = _root(body, [])  # stock Relax passes insist on one
     function = tirx.PrimFunc([*inputs, *extra, *outputs], body)
     function = function.with_attrs({"s_tir": True, "tirx.noalias": True})
     return (s_tir.renew_defs(function) if extra or implied else function), extra
+
+
+def _root(body: tirx.Stmt, buffers: list[ir.Var]) -> tirx.Stmt:
+    root = s_tir.SBlock([], [], [], "root", body, alloc_buffers=buffers)
+    return s_tir.SBlockRealize([], True, root)
 
 
 def _instantiate(stage: Stage, buffers: dict[Tensor, ir.Var]) -> tirx.Stmt:
