@@ -15,8 +15,7 @@ from tvm_ext.passes.loop_nest import (
     loops_in,
     with_children,
 )
-
-DECLINED = "tvm_ext.declined"
+from tvm_ext.schedules.rule import with_declined
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,10 +169,8 @@ class RestoreUnitLoops:
             reasons.append("the function is already scheduled")
         else:
             function = function.with_body(_restore_blocks(function.body, (), reasons))
-        recorded = [str(entry) for entry in function.attrs.get(DECLINED, ())]
-        entries = dict.fromkeys(f"RestoreUnitLoops: {reason}" for reason in reasons)
-        new = [entry for entry in entries if entry not in recorded]
-        return function.with_attr(DECLINED, recorded + new) if new else function
+        entries = [f"RestoreUnitLoops: {reason}" for reason in reasons]
+        return with_declined(function, entries) if entries else function
 
 
 def _is_dropped(iter_var: tirx.IterVar, binding: tirx.Expr) -> bool:

@@ -1,5 +1,6 @@
 """Vertical fusion: producers into the kernels that read them."""
 
+import re
 from collections.abc import Sequence
 
 from tvm import IRModule, transform
@@ -11,6 +12,8 @@ from tvm_ext.kernel.write import tensors_read, write_function
 from tvm_ext.passes.dataflow import Foreign, Launch, Segment, rewrite_segments
 from tvm_ext.schedules.rule import declined, with_declined
 
+_OPERATORS = "tvm_ext.operators"
+"""The function attribute that lists the operators after which a fused kernel is named."""
 _NAME_PARTS = 4
 
 
@@ -58,11 +61,16 @@ def call_fused(
     """Emit one call in place of stages that come from `launches`."""
     function, sizes = write_function(stages, inputs, outputs)
     earlier = [reason for launch in launches for reason in declined(launch.function)]
-    words = (word for launch in launches for word in launch.name.name_hint.split("_"))
-    parts = dict.fromkeys(word.rstrip("0123456789") for word in words if word != "elementwise")
-    name = segment.add(
-        with_declined(function, earlier + reasons), "_".join(list(parts)[:_NAME_PARTS])
-    )
+    parts = list(dict.fromkeys(x for launch in launches for x in _operators(launch)))[:_NAME_PARTS]
+    function = with_declined(function, earlier + reasons).with_attr(_OPERATORS, parts)
+    name = segment.add(function, "_".join(parts))
     segment.call(
         name, [*inputs, *sizes], outputs, [x for launch in launches for x in launch.sources]
     )
+
+
+def _operators(launch: Launch) -> list[str]:
+    if _OPERATORS in launch.function.attrs:
+        return [str(name) for name in launch.function.attrs[_OPERATORS]]
+    # Legalization adds a prefix, and a number that tells functions of one name apart.
+    return [re.sub(r"^(tir_|te_|elementwise_|_)|(?<=\D)\d+$", "", launch.name.name_hint)]

@@ -10,6 +10,8 @@ from tvm_ext.geometry.regions import Region, View, regions_of, slice_plan
 from tvm_ext.passes.rewriter import rewrite_calls
 from tvm_ext.relay_ops.operator import has_shape, shape_of
 from tvm_ext.relay_ops.shapes import static_size
+from tvm_ext.relay_ops.stock import LEGALIZERS
+from tvm_ext.schedules.rule import with_declined
 
 MAX_PIECES = 8
 """Each piece becomes a loop of its own; past this many, one gather is less code."""
@@ -21,7 +23,7 @@ def GatherToViews() -> transform.Pass:
     Before:  y = take(x: [12], [1, 5, 9, 2, 6, 10])
     After:   y = flatten(transpose(reshape(x, [3, 4])[:, 1:3]))
 
-    Indices in too many regions stay a gather, and its function says so once it is fused.
+    Any other gather by constants becomes the call of a function whose "tvm_ext.declined" says why.
     """
 
     def run(mod: IRModule, _context: transform.PassContext) -> IRModule:
@@ -34,17 +36,20 @@ def _as_views(builder: relax.BlockBuilder, call: ir.Call, _source: str) -> ir.Ex
     if call.op.name != "relax.take" or not isinstance(call.args[1], ir.GenericConst):
         return None
     data, indices = call.args[0], call.args[1].value.numpy().ravel().astype("int64")
-    if not has_shape(data):
+    if not has_shape(data) or not indices.size:
         return None
     axis = int(call.attrs.axis or 0) % data.ty.ndim
     size = static_size(shape_of(data)[axis])
-    if size is None or not indices.size or indices.min() < 0 or indices.max() >= size:
-        return None
-    if np.count_nonzero(np.diff(indices) < 0) > indices.size // 2:  # strides cannot be negative
-        data, indices = builder.normalize(relax.op.flip(data, axis)), size - 1 - indices
-    regions = regions_of(indices)
+    if size is None:
+        return _as_gather(builder, call, "the size of its axis is not a constant")
+    if indices.min() < 0 or indices.max() >= size:
+        return _as_gather(builder, call, f"not all of its indices are from 0 to {size - 1}")
+    descends = np.count_nonzero(np.diff(indices) < 0) > indices.size // 2
+    regions = regions_of(size - 1 - indices if descends else indices)
     if len(regions) > MAX_PIECES:
-        return None
+        return _as_gather(builder, call, f"its indices form more than {MAX_PIECES} strided regions")
+    if descends:  # strides cannot be negative
+        data = builder.normalize(relax.op.flip(data, axis))
     pieces = []
     for region in regions:
         views = slice_plan([region], size)
@@ -58,6 +63,14 @@ def _as_views(builder: relax.BlockBuilder, call: ir.Call, _source: str) -> ir.Ex
             )
     joined = pieces[0] if len(pieces) == 1 else relax.op.concat(pieces, axis)
     return relax.op.reshape(joined, shape_of(call))
+
+
+def _as_gather(builder: relax.BlockBuilder, call: ir.Call, reason: str) -> ir.Expr:
+    scratch = relax.BlockBuilder()
+    legalized = LEGALIZERS[call.op.name](scratch, call)
+    name, arguments = legalized.args
+    function = with_declined(scratch.get()[name], [f"take stays a gather: {reason}"])
+    return relax.call_tir(builder.add_func(function, "take"), arguments, call.ty)
 
 
 def _view(data: ir.Expr, axis: int, view: View) -> ir.Expr:
