@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tvm_ext
+from support import DEVICE
 
 CASES = sorted((Path(__file__).parent / "data" / "cases").glob("*.onnxtxt"))
 
@@ -31,7 +32,7 @@ def arrays(records):
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_case(path):
     case = json.loads(path.with_suffix(".json").read_text())
-    outputs = tvm_ext.compile(path).run(arrays(case["inputs"]))
+    outputs = tvm_ext.compile(path, DEVICE).run(arrays(case["inputs"]))
     expected = CORRECTED.get(path.stem) or arrays(case["outputs"])
     assert list(outputs) == list(expected)
     for name, want in expected.items():

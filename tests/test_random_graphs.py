@@ -8,7 +8,7 @@ import pytest
 import tvm
 from tvm import relax
 
-from support import HOST, build, const, emit, module
+from support import TARGET, build, const, emit, module
 from tvm_ext import passes, relay_ops
 from tvm_ext.pipeline import lowering_passes
 
@@ -184,7 +184,7 @@ def random_graph(seed):
 def check(seed):
     mod, arrays, expected = random_graph(seed)
     unfused = tvm.transform.Sequential(
-        [passes.Legalize(HOST), passes.Schedule(HOST), *lowering_passes()]
+        [passes.Legalize(TARGET), passes.Schedule(TARGET), *lowering_passes()]
     )
     for pipeline in (None, unfused):
         for got, want in zip(build(mod, pipeline)(*arrays), expected, strict=True):

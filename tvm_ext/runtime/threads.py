@@ -1,7 +1,8 @@
 """Runs compiled code on a chosen number of threads, and leaves the caller's affinity alone.
 
 TVM keeps one pool for each calling thread. Its size is fixed when it is first used, and making it
-pins the caller.
+pins the caller. It cannot be destroyed in a forked child, which therefore has to end with
+`os._exit`, as those of `multiprocessing` do.
 """
 
 import os
