@@ -16,7 +16,8 @@ from tvm_ext.relay_ops import reductions
 from tvm_ext.relay_ops.operator import shape_of
 from tvm_ext.relay_ops.shapes import static_size
 
-_CHECK = "tvm_ext.check_extremes"
+# TVM keeps a function with this prefix out of a CUDA graph, whose replay would skip it.
+_CHECK = "vm.builtin.tvm_ext.check_extremes"
 
 
 @tvm_ffi.register_global_func(_CHECK, override=True)

@@ -11,11 +11,15 @@ from tvm import IRModule, ir, relax, tirx, transform
 from tvm_ext.kernel.read import Stage
 from tvm_ext.kernel.values import Tensor
 from tvm_ext.passes.dataflow import Launch, Segment, rewrite_segments
+from tvm_ext.passes.thread_binding import BindThreads
+from tvm_ext.passes.verify import VerifyLaunches
+from tvm_ext.runtime import nvcc
 from tvm_ext.schedules.cpu import general as cpu_general
 from tvm_ext.schedules.cpu import kernel as cpu_kernel
 from tvm_ext.schedules.cpu.machine import Machine
 from tvm_ext.schedules.cuda import general as cuda_general
 from tvm_ext.schedules.cuda import kernel as cuda_kernel
+from tvm_ext.schedules.cuda.precise import with_marker
 from tvm_ext.schedules.packing import Packed
 from tvm_ext.schedules.rule import RULE, declined, with_declined
 from tvm_ext.schedules.scheduled import Scheduled
@@ -29,6 +33,7 @@ def Schedule(target: TargetLike = "llvm") -> transform.Pass:
 
     A function's "tvm_ext.rule" names the rules that took it, and its "tvm_ext.declined" says why
     the others did not. One that is not a list of plain loop nests gets a general schedule.
+    For CUDA, `BindThreads` and `VerifyLaunches` follow.
     """
     resolved = resolve_target(target)
     schedule_kernel, schedule_other = _schedules(resolved)
@@ -41,7 +46,16 @@ def Schedule(target: TargetLike = "llvm") -> transform.Pass:
                 mod[name] = schedule_other(function).with_attr(RULE, "general")
         return mod
 
-    return transform.module_pass(run, opt_level=0, name="Schedule")
+    apply_rules = transform.module_pass(run, opt_level=0, name="Schedule")
+    if is_cpu(resolved):
+        return apply_rules
+    nvcc.install_compiler()
+    mark = tirx.transform.prim_func_pass(
+        lambda function, *_: with_marker(function), opt_level=0, name="MarkPrecise"
+    )
+    # Without BindThreads, stock TVM would miscompile a launch whose members differ in size.
+    steps = [apply_rules, BindThreads(), VerifyLaunches(resolved), mark]
+    return transform.Sequential(steps, name="ScheduleAndBind")
 
 
 def _schedules(

@@ -49,7 +49,8 @@ def build(mod, pipeline=None, target=TARGET):
     """A function from arrays to a list of arrays. `pipeline="default"` is stock TVM's."""
     executable = tvm.compile(mod, target, relax_pipeline=pipeline or tvm_ext.get_pipeline(target))
     device = tvm.cuda() if target.kind.name == "cuda" else tvm.cpu()
-    main = relax.VirtualMachine(executable, device)["main"]
+    # The pooled allocator rounds sizes up, which would hide an overrun from the emulator.
+    main = relax.VirtualMachine(executable, device, "naive")["main"]
 
     def run(*arrays):
         results = call_with_threads(2, main, *(tvm.runtime.tensor(x, device) for x in arrays))

@@ -63,7 +63,10 @@ def run_node(
 ) -> tuple[Any, ...]:
     """Run one node on a value for each of its named inputs."""
     helper = onnx.helper
-    arrays = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
+    names = list(filter(None, node.input))
+    if len(inputs) != len(names):
+        raise Error(f"the node takes {len(names)} inputs {names}, given {len(inputs)}")
+    arrays = dict(zip(names, map(np.asarray, inputs), strict=True))
     specs = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
         for name, x in arrays.items()

@@ -3,6 +3,7 @@
 from tvm import IRModule, relax, transform
 
 from tvm_ext import passes
+from tvm_ext.passes.replay import RecordGraphs
 from tvm_ext.target import TargetLike, resolve_target
 
 
@@ -21,13 +22,17 @@ def kernel_passes(target: TargetLike) -> list[transform.Pass]:
     ]
 
 
-def lowering_passes() -> list[transform.Pass]:
-    """Plan memory and lower to the VM. No result is made a view, so none aliases an input."""
+def lowering_passes(replay: bool = False) -> list[transform.Pass]:
+    """Plan memory and lower to the VM. No result is made a view, so none aliases an input.
+
+    Without `replay`, a CUDA graph is recorded only under TVM's own "relax.backend.use_cuda_graph".
+    """
     return [
         relax.transform.ToNonDataflow(),
         relax.transform.RemovePurityChecking(),
         relax.transform.CallTIRRewrite(),
         relax.transform.StaticPlanBlockMemory(),
+        RecordGraphs() if replay else relax.transform.RewriteCUDAGraph(),
         relax.transform.LowerAllocTensor(),
         relax.transform.KillAfterLastUse(),
         relax.transform.LowerRuntimeBuiltin(),

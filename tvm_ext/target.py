@@ -8,6 +8,7 @@ import tvm
 from tvm.target import Target, codegen
 
 from tvm_ext.errors import Error, first_line
+from tvm_ext.runtime import nvcc
 
 TargetLike: TypeAlias = str | Mapping[str, Any] | Target
 
@@ -39,6 +40,7 @@ def is_cpu(target: Target) -> bool:
 
 
 def _gpu_architecture() -> str | None:
+    nvcc.load_runtime()
     gpu = tvm.cuda()
     return "sm_" + gpu.compute_version.replace(".", "") if gpu.exist else None
 
@@ -46,7 +48,7 @@ def _gpu_architecture() -> str | None:
 def missing_here(target: Target) -> str | None:
     """Why code for `target` cannot run on this machine, where it would die of a signal."""
     if not is_cpu(target):
-        return "no gpu"
+        return nvcc.missing_for_gpu()
     triple, own = str(target.attrs.get("mtriple", "")), codegen.llvm_get_system_triple()
     if triple and triple.split("-")[0] != own.split("-")[0]:
         return f"the model was compiled for {triple}, but this machine is {own}"
