@@ -192,12 +192,12 @@ def check(seed):
             np.testing.assert_allclose(got, want, atol=2e-4 * np.abs(want).max(initial=1), rtol=0)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_graph(seed):
     check(seed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(60, 400))
+@pytest.mark.parametrize("seed", range(20, 400))
 def test_more_random_graphs(seed):
     check(seed)

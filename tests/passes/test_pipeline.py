@@ -6,7 +6,8 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from support import HOST, build, const, emit, launches, module, normal
+import tvm_ext
+from support import DEVICE, HOST, build, const, emit, launches, module, normal, parse, reference
 from tvm_ext.pipeline import kernel_passes
 
 op = relax.op
@@ -132,6 +133,28 @@ def test_any_spelling_of_a_norm_or_softmax_is_one_kernel(axes):
 
 def test_each_norm_operator_is_one_kernel():
     check_one_kernel_each(*zip(*OPERATORS.values(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("node", "opset"),
+    [
+        ("Softmax<axis=1>(x)", 11),
+        ("LogSoftmax<axis=2>(x)", 13),
+        ("LayerNormalization(x, row, row)", 17),
+        ("RMSNormalization(x, row)", 23),
+        ("InstanceNormalization(x, channel, channel)", 18),
+        ("GroupNormalization<num_groups=3>(x, channel, channel)", 21),
+        ("MeanVarianceNormalization(x)", 13),
+        ("LpNormalization<axis=1>(x)", 18),
+    ],
+)
+def test_each_norm_of_onnx_is_one_kernel(node, opset):
+    inputs = {"x": normal(*SHAPE), "row": normal(37), "channel": normal(6)}
+    declared = ", ".join(f"float{list(x.shape)} {name}" for name, x in inputs.items())
+    proto = parse(f"g ({declared}) => (float{list(SHAPE)} y) {{ y = {node} }}", opset)
+    model = tvm_ext.compile(proto, DEVICE)
+    assert len(model.kernels) == 1
+    np.testing.assert_allclose(model.run(inputs)["y"], *reference(proto, inputs), atol=1e-5)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
