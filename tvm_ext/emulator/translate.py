@@ -11,6 +11,8 @@ _SHARED = re.compile(
     rf"(?P<before>(?:(?:extern|static|volatile|{_ALIGNMENT.pattern})[ \t]+)*)\b__shared__\b"
     r"(?P<type>[^;=,\[\n]+?)\b(?P<name>\w+)[ \t]*(?P<extents>(?:\[[^\]\n]*\])*)[ \t]*;"
 )
+_LOCAL_ARRAY = re.compile(r"^[ \t]*alignas\(\d+\) [\w ]+ (\w+)\[\d+\];", re.MULTILINE)
+_VECTOR_ACCESS = re.compile(r"\*\((?P<type>\w+)\*\)\((?P<name>\w+) \+ ")
 _ASSEMBLY = re.compile(r"\b(?:asm|__asm__)(?:[ \t]+(?:volatile|__volatile__))?(?=\s*\()")
 _KERNEL = re.compile(
     r"\b__global__\s+void\s+(?:__launch_bounds__\((?P<bounds>[^()]*)\)\s*)?(?P<name>\w+)\s*\("
@@ -19,9 +21,10 @@ _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 
 
 def translate(source: str) -> str:
-    """Give shared arrays to the driver, make inline PTX a fault, and export the kernels."""
+    """Put arrays under the driver's checks, make inline PTX a fault, and export the kernels."""
     numbers = itertools.count()
     source = _SHARED.sub(lambda found: _shared_array(found, next(numbers)), source)
+    source = _check_local_vectors(source)
     source = _ASSEMBLY.sub("EMULATOR_INLINE_PTX", source)
     bounds: dict[str, str] = {}
     for kernel in _KERNEL.finditer(_COMMENT.sub("", source)):
@@ -39,3 +42,14 @@ def _shared_array(found: re.Match[str], number: int) -> str:
         return f"auto& {name} = {array};"
     # As a pointer, so that a bad index is reported by the driver, which knows the array's name.
     return f"auto* const {name} = +{array};"
+
+
+def _check_local_vectors(source: str) -> str:
+    arrays = set(_LOCAL_ARRAY.findall(source))
+
+    def check(access: re.Match[str]) -> str:
+        vector, name = access["type"], access["name"]
+        checked = f"*({vector}*)(::emulator::checked<{vector}>({name}) + "
+        return checked if name in arrays else access[0]
+
+    return _VECTOR_ACCESS.sub(check, source)

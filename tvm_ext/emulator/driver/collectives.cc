@@ -52,7 +52,8 @@ void sync_block() { Scheduler::active->wait(State::kAtBarrier, __builtin_return_
 
 void sync_warp(unsigned mask) { meet(State::kAtWarpBarrier, mask, __builtin_return_address(0)); }
 
-unsigned active_mask() {
+unsigned active_mask(int line) {
+  Scheduler::active->thread().line = line;
   Scheduler::active->wait(State::kAtActiveMask, __builtin_return_address(0));
   return Scheduler::active->thread().mask;
 }

@@ -128,7 +128,7 @@ bool Scheduler::release_lanes(unsigned first, unsigned count) {
   for (const Thread* thread = warp; thread < warp + count; ++thread) {
     if (thread->state == State::kAtActiveMask) {
       // Lanes that are behind in the code go first, and so catch up with the others.
-      if (!asking || thread->site < asking->site) asking = thread;
+      if (!asking || thread->line < asking->line) asking = thread;
     } else if (thread->state == State::kAtExchange || thread->state == State::kAtWarpBarrier) {
       unsigned present = lanes_with(*thread, warp, count);
       if (present == (thread->mask & existing)) {

@@ -25,6 +25,7 @@ struct Thread {
   State state;
   Site site;      // Where it waits.
   unsigned mask;  // The lanes that it waits for; on waking, those that it met.
+  int line;       // Of the __activemask that it waits at.
   char* stack;
   Context context;
   // `delivered` stays as it is until every lane that met this one has run again.

@@ -36,7 +36,7 @@ void* dynamic_shared();
 
 void sync_block();
 void sync_warp(unsigned mask);
-unsigned active_mask();
+unsigned active_mask(int line);
 unsigned ballot(unsigned mask, bool vote);
 int lane();
 

@@ -35,6 +35,7 @@ constexpr int warpSize = emulator::kWarpSize;
 
 #include "emulator_atomics.h"
 #include "emulator_entry.h"
+#include "emulator_locals.h"
 #include "emulator_maths.h"
 #include "emulator_vectors.h"
 #include "emulator_warps.h"

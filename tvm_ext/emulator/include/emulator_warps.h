@@ -3,7 +3,9 @@
 
 EMULATOR_INLINE void __syncthreads() { emulator::sync_block(); }
 EMULATOR_INLINE void __syncwarp(unsigned mask = ~0u) { emulator::sync_warp(mask); }
-EMULATOR_INLINE unsigned __activemask() { return emulator::active_mask(); }
+EMULATOR_INLINE unsigned __activemask(int line = __builtin_LINE()) {
+  return emulator::active_mask(line);
+}
 
 EMULATOR_INLINE unsigned __ballot_sync(unsigned mask, int vote) {
   return emulator::ballot(mask, vote);
