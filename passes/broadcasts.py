@@ -1,14 +1,19 @@
 """Sends Relax's broadcasts through the operator table, and checks their sizes at run time."""
 
+from itertools import chain
+
+import numpy as np
+import tvm
 import tvm_ffi
-from tvm import IRModule, ir, relax, transform
+from tvm import IRModule, ir, relax, te, tirx, transform
 
 from tvm_ext.passes.checks import Message, check_sizes
 from tvm_ext.passes.provenance import span_of
 from tvm_ext.passes.rewriter import rewrite_calls
 from tvm_ext.relay_ops import gradient, table
+from tvm_ext.relay_ops.calls import PREFIX, has_shape, shape_of
 from tvm_ext.relay_ops.dtypes import dtype_of
-from tvm_ext.relay_ops.operator import PREFIX, has_shape, shape_of
+from tvm_ext.relay_ops.strategy import OPAQUE_PATTERN
 
 _TWINS = {f"relax.{x.relax_op}": x for x in table.TABLE.values() if x.relax_op}
 
@@ -29,16 +34,31 @@ def ResolveBroadcasts() -> transform.Pass:
 
 def _adopt(builder: relax.BlockBuilder, call: ir.Call, _source: str) -> ir.Expr | None:
     operator = _TWINS.get(call.op.name)
-    if operator is None or not all(map(has_shape, tensors := operator.tensors(call))):
+    if operator is None or not isinstance(call.ty, relax.TensorType) or call.ty.ndim < 0:
         return None
-    kinds = zip(tensors, operator.operands, strict=True)
+    kinds = zip(operator.tensors(call), operator.operands, strict=True)
     if not all(dtype_of(tensor) in (allowed or operator.dtypes) for tensor, allowed in kinds):
         return None
-    if not all(isinstance(shape, relax.ShapeExpr) for shape in call.args[len(tensors) :]):
+    if not all(ir.is_prim_expr(x) or x.ty.ndim >= 0 for x in call.args):
         return None
-    result = builder.normalize(operator(*call.args))
+    result = builder.normalize(operator(*(_with_shape(builder, x) for x in call.args)))
     # Relax's logical operators keep their operands' dtype.
     return result if dtype_of(result) == dtype_of(call) else relax.op.astype(result, dtype_of(call))
+
+
+def _with_shape(builder: relax.BlockBuilder, value: ir.Expr) -> ir.Expr:
+    """A scalar as a tensor, and a tensor or shape with new symbols for sizes that have none."""
+    if isinstance(value, tirx.IntImm | tirx.FloatImm):
+        return relax.const(tvm.runtime.tensor(np.array(value.value, dtype_of(value))))
+    if ir.is_prim_expr(value):
+        return builder.emit_te(lambda x: te.compute((), lambda: x, name="scalar"), value)
+    is_shape = isinstance(value.ty, relax.ShapeType)
+    if has_shape(value) or (is_shape and value.ty.values is not None):
+        return value
+    sizes = [ir.Var("size", "int64") for _ in range(value.ty.ndim)]
+    if is_shape:
+        return builder.match_cast(value, relax.ShapeType(sizes))
+    return builder.match_cast(value, relax.TensorType(sizes, value.ty.dtype, value.ty.vdevice))
 
 
 def _with_checks(mod: IRModule) -> IRModule:
@@ -53,11 +73,17 @@ def _with_checks(mod: IRModule) -> IRModule:
                 runs.append([])
         variable = relax.DataflowVar if isinstance(block, relax.DataflowBlock) else ir.Var
         for run in runs:
-            found = [check for binding in run for check in _checks(binding.value)]
-            checks = {tvm_ffi.StructuralKey(check[0]): check for check in reversed(found)}
-            if checks:
-                call = builder.normalize(check_sizes(builder, list(checks.values())[::-1]))
-                run.insert(0, relax.VarBinding(variable("checked", call.ty, span_of([])), call))
+            found = [_checks(binding.value) for binding in run]
+            distinct: dict[tvm_ffi.StructuralKey, tuple[ir.Expr, Message]] = {}
+            for check in chain.from_iterable(found):
+                distinct.setdefault(tvm_ffi.StructuralKey(check[0]), check)
+            if distinct:
+                call = _unfusable_check(builder, list(distinct.values()))
+                checked = variable("checked", call.ty, span_of([]))
+                run[:] = [
+                    _after(checked, x) if own else x for x, own in zip(run, found, strict=True)
+                ]
+                run.insert(0, relax.VarBinding(checked, call))
         return type(block)([binding for run in runs for binding in run])
 
     for name, function in mod.functions_items():
@@ -65,6 +91,21 @@ def _with_checks(mod: IRModule) -> IRModule:
             checked = tvm_ffi.structural_map(function, (relax.BindingBlock, check_block))
             builder.update_func(name, checked)
     return builder.get()
+
+
+def _unfusable_check(builder: relax.BlockBuilder, checks: list[tuple[ir.Expr, Message]]) -> ir.Call:
+    call = check_sizes(builder, checks)
+    name = call.args[0]
+    builder.update_func(name, builder.get()[name].with_attr("op_pattern", OPAQUE_PATTERN))
+    return builder.normalize(call)
+
+
+def _after(checked: ir.Var, binding: relax.VarBinding) -> relax.VarBinding:
+    """Pass the check's result along, unread, so that no stock pass drops or delays the check."""
+    call = binding.value
+    return relax.VarBinding(
+        binding.var, ir.Call(call.op, [*call.args, checked], call.attrs, ret_ty=call.ty)
+    )
 
 
 def _checks(call: ir.Expr) -> list[tuple[ir.Expr, Message]]:

@@ -1,10 +1,11 @@
 """Decomposes the gradient of a broadcast addition."""
 
-from tvm import IRModule, ir, relax, transform
+from tvm import IRModule, ir, relax, te, transform
 
+from tvm_ext.geometry.broadcast import Placement
 from tvm_ext.passes.rewriter import rewrite_calls
 from tvm_ext.relay_ops import gradient
-from tvm_ext.relay_ops.operator import shape_of
+from tvm_ext.relay_ops.calls import shape_of
 
 
 def DecomposeGradients() -> transform.Pass:
@@ -23,8 +24,12 @@ def DecomposeGradients() -> transform.Pass:
 def _decompose(builder: relax.BlockBuilder, call: ir.Call, _source: str) -> ir.Expr | None:
     if not gradient.is_gradient(call):
         return None
-    dout, *operands = call.args
-    pairs = zip(operands, gradient.gradient_broadcast(call).placements, strict=True)
-    return ir.Tuple(
-        [builder.emit_te(gradient.sum_to, dout, shape_of(x), placement) for x, placement in pairs]
-    )
+    dout, x, y, *checked = call.args
+
+    def summed(operand: ir.Expr, placement: Placement) -> ir.Expr:
+        def compute(tensor: te.Tensor, shape: list[ir.Expr], *_checked: te.Tensor) -> te.Tensor:
+            return gradient.sum_to(tensor, shape, placement)
+
+        return builder.emit_te(compute, dout, shape_of(operand), *checked, primfunc_name_hint="sum")
+
+    return ir.Tuple(list(map(summed, (x, y), gradient.gradient_broadcast(call).placements)))

@@ -2,7 +2,8 @@
 
 from tvm_ext.relay_ops.gradient import elementwise_add_grad
 from tvm_ext.relay_ops.operator import Operator as _Operator
-from tvm_ext.relay_ops.strategy import legalize_map, register_implementation, register_operator
+from tvm_ext.relay_ops.registration import register_implementation, register_operator
+from tvm_ext.relay_ops.strategy import legalize_map as legalize_map
 from tvm_ext.relay_ops.table import TABLE as TABLE
 from tvm_ext.relay_ops.table import for_onnx as for_onnx
 from tvm_ext.relay_ops.variadic import add_n, max_n, mean_n, min_n
@@ -10,7 +11,6 @@ from tvm_ext.relay_ops.variadic import add_n, max_n, mean_n, min_n
 __all__ = [
     "add_n",
     "elementwise_add_grad",
-    "legalize_map",
     "max_n",
     "mean_n",
     "min_n",
@@ -25,3 +25,7 @@ def __getattr__(name: str) -> _Operator:
     if name not in TABLE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return TABLE[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *TABLE})

@@ -6,12 +6,12 @@ from typing import Any
 from tvm import ir, te, tirx
 
 from tvm_ext.geometry.broadcast import Placement
-from tvm_ext.relay_ops.dtypes import SIGNED, bits_of, cast, widen
-from tvm_ext.relay_ops.elements import like
+from tvm_ext.relay_ops.dtypes import cast, widen
 from tvm_ext.relay_ops.shapes import same_size, static_size
 
 Compute = Callable[..., te.Tensor]
-_BITS_PER_STAGE = 4  # a stage's expression doubles with each bit
+STRETCHED = "stretched_operand"
+"""The name of the stages that broadcast an operand."""
 
 
 def tensor_dtype(tensor: te.Tensor) -> str:
@@ -23,6 +23,10 @@ def elementwise(element: Callable[..., ir.Expr], *tensors: te.Tensor) -> te.Tens
     return te.compute(
         tensors[0].shape, lambda *at: element(*(tensor(*at) for tensor in tensors)), name="element"
     )
+
+
+def copy(tensor: te.Tensor) -> te.Tensor:
+    return elementwise(lambda value: value, tensor)
 
 
 def from_element(element: Callable[..., ir.Expr], dtype: str | None = None) -> Compute:
@@ -54,37 +58,7 @@ def stretch(tensor: te.Tensor, placement: Placement, shape: Sequence[ir.Expr]) -
     if len(sizes) == len(shape) and all(same_size(size, shape[d]) for size, d in sizes):
         return tensor
     return te.compute(
-        shape, lambda *at: tensor(*(read(at[d], size, shape[d]) for size, d in sizes)), name="wide"
+        shape,
+        lambda *at: tensor(*(read(at[d], size, shape[d]) for size, d in sizes)),
+        name=STRETCHED,
     )
-
-
-def integer_pow(base: te.Tensor, exponent: te.Tensor) -> te.Tensor:
-    """Square and multiply, exactly and with wrap-around."""
-
-    def bit(value: ir.Expr, position: int) -> ir.Expr:
-        return tirx.NE((value >> like(value, position)) & like(value, 1), like(value, 0))
-
-    def square(value: ir.Expr, times: int) -> ir.Expr:
-        return square(tirx.Mul(value, value), times - 1) if times else value
-
-    def multiply(first: int) -> Callable[..., ir.Expr]:
-        def element(product: ir.Expr, x: ir.Expr, y: ir.Expr) -> ir.Expr:
-            for step in range(_BITS_PER_STAGE):
-                factor = tirx.Select(bit(y, first + step), square(x, step), like(x, 1))
-                product = tirx.Mul(product, factor)
-            return product
-
-        return element
-
-    def truncate(product: ir.Expr, x: ir.Expr, y: ir.Expr) -> ir.Expr:
-        # For a base of 1 or -1 only the exponent's parity counts, which its bits already give.
-        unit = tirx.EQ(x, like(x, 1))
-        if tensor_dtype(base) in SIGNED:
-            unit = tirx.Or(unit, tirx.EQ(x, like(x, -1)))
-        return tirx.Select(tirx.Or(like(y, 0) <= y, unit), product, like(x, 0))
-
-    product, squared = elementwise(lambda x: like(x, 1), base), base
-    for first in range(0, bits_of(tensor_dtype(exponent)), _BITS_PER_STAGE):
-        product = elementwise(multiply(first), product, squared, exponent)
-        squared = elementwise(lambda x: square(x, _BITS_PER_STAGE), squared)
-    return elementwise(truncate, product, base, exponent)

@@ -4,8 +4,10 @@ Operands arrive in their working dtype. Nodes are built directly where Python's 
 let TVM pick another meaning, and no float comparison is negated: the simplifier ignores NaN.
 """
 
+import math
 from typing import TypeAlias
 
+import numpy as np
 from tvm import ir, tirx
 from tvm.tirx import And, Or, Select
 
@@ -45,9 +47,20 @@ def not_equal(x: Expr, y: Expr) -> Expr:
 
 
 def isclose(x: Expr, y: Expr, *, rtol: float, atol: float, equal_nan: bool) -> Expr:
-    near = tirx.abs(x - y) <= like(x, atol) + like(x, rtol) * tirx.abs(y)
-    close = Or(tirx.EQ(x, y), And(near, tirx.abs(y) < like(y, float("inf"))))
+    with np.errstate(over="ignore"):  # TVM refuses a literal that is too large for its dtype
+        relative, absolute = (
+            like(x, value) for value in np.array([rtol, atol], dtype_of(x)).tolist()
+        )
+    near = tirx.abs(x - y) <= absolute + relative * tirx.abs(y)
+    finite = And(tirx.abs(x) < like(x, math.inf), tirx.abs(y) < like(y, math.inf))
+    close = Or(tirx.EQ(x, y), And(near, finite))
     return Or(close, And(tirx.isnan(x), tirx.isnan(y))) if equal_nan else close
+
+
+def log_add_exp(x: Expr, y: Expr) -> Expr:
+    # Equal infinities have no difference.
+    gap = Select(tirx.EQ(x, y), like(x, 0), tirx.Sub(minimum(x, y), maximum(x, y)))
+    return maximum(x, y) + tirx.log1p(tirx.exp(gap))
 
 
 def _safe_divisor(y: Expr) -> Expr:
@@ -93,11 +106,12 @@ def float_mod(x: Expr, y: Expr) -> Expr:
 def float_floor_divide(x: Expr, y: Expr) -> Expr:
     """Divide what is left after the exact remainder: the rounded quotient can be one too high."""
     rest, zero, one = tirx.Mod(x, y), like(x, 0), like(x, 1)
-    quotient = tirx.Div(x - rest, y) - Select(_signs_differ(rest, y), one, zero)
+    whole = tirx.Div(Select(tirx.EQ(y, zero), x, x - rest), y)
+    quotient = whole - Select(_signs_differ(rest, y), one, zero)
     floor = tirx.floor(quotient)
     nearest = Select(like(x, 0.5) < quotient - floor, floor + one, floor)
-    signed = Select(tirx.EQ(quotient, zero), tirx.copysign(zero, tirx.Div(x, y)), nearest)
-    return Select(tirx.EQ(y, zero), tirx.Div(x, y), signed)
+    sign = tirx.Mul(tirx.copysign(one, x), tirx.copysign(one, y))
+    return Select(tirx.EQ(quotient, zero), tirx.copysign(zero, sign), nearest)
 
 
 def mixed_pow(x: Expr, y: Expr) -> Expr:

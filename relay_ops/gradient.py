@@ -4,9 +4,17 @@ from tvm import ir, relax, te, tirx
 
 from tvm_ext.errors import Error
 from tvm_ext.geometry.broadcast import Placement, align
+from tvm_ext.relay_ops.calls import (
+    PREFIX,
+    integer,
+    naming,
+    register_relax_op,
+    require_expressions,
+    shape_of,
+    typed_call,
+)
 from tvm_ext.relay_ops.dtypes import NUMBER, dtype_of, widen
 from tvm_ext.relay_ops.elements import like
-from tvm_ext.relay_ops.operator import PREFIX, naming, register_relax_op, shape_of
 from tvm_ext.relay_ops.reductions import rounded
 from tvm_ext.relay_ops.shapes import Broadcast, broadcast, same_size, static_size
 
@@ -15,17 +23,22 @@ NAME = "elementwise_add_grad"
 
 def elementwise_add_grad(dout: ir.Expr, x: ir.Expr, y: ir.Expr, axis: int = -1) -> ir.Call:
     """The tuple (dx, dy): `dout` summed to the shapes of x and y."""
-    return ir.Call(ir.Op.get(PREFIX + NAME), [dout, x, y], {"axis": axis})
+    require_expressions(NAME, [dout, x, y], 3)
+    return typed_call(NAME, [dout, x, y], {"axis": integer(NAME, "axis", axis)}, _infer_type)
 
 
 def is_gradient(value: ir.Expr) -> bool:
     return isinstance(value, ir.Call) and value.op.same_as(ir.Op.get(PREFIX + NAME))
 
 
+def gradient_tensors(call: ir.Call) -> list[ir.Expr]:
+    return list(call.args)[:3]
+
+
 def gradient_broadcast(call: ir.Call) -> Broadcast:
     """How x and y were broadcast to the shape of dout."""
-    with naming(NAME, list(call.args)):
-        result, *shapes = map(shape_of, call.args)
+    with naming(NAME, gradient_tensors(call)):
+        result, *shapes = map(shape_of, gradient_tensors(call))
         ranks = [len(shape) for shape in shapes]
         if dtype_of(call.args[0]) not in NUMBER:
             raise Error("dout must hold numbers")
@@ -67,8 +80,10 @@ def sum_to(dout: te.Tensor, shape: list[ir.Expr], placement: Placement) -> te.Te
 
 def _infer_type(call: ir.Call) -> ir.Type:
     gradient_broadcast(call)
-    dout, *operands = call.args
-    return ir.TupleType([relax.TensorType(shape_of(x), dtype_of(dout)) for x in operands])
+    dout, *operands = gradient_tensors(call)
+    return ir.TupleType(
+        [relax.TensorType(shape_of(x), dtype_of(dout), dout.ty.vdevice) for x in operands]
+    )
 
 
 register_relax_op(NAME, _infer_type)

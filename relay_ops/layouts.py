@@ -16,8 +16,8 @@ class Layouts(NamedTuple):
     inputs: tuple[str | None, ...]
 
 
-def layout_rank(layout: str) -> int:
-    """The number of axes: five for NCHW16c."""
+def layout_axes(layout: str) -> list[str]:
+    """N, C, H, W and 16c for NCHW16c."""
     axes = _AXIS.findall(layout)
     letters = [axis[-1] for axis in axes]
     if "".join(axes) != layout or len(set(letters)) != len(letters):
@@ -25,7 +25,16 @@ def layout_rank(layout: str) -> int:
     for letter in letters:
         if letter.upper() not in letters:
             raise Error(f"layout {layout!r} splits an axis {letter.upper()} that it does not have")
-    return len(axes)
+    return axes
+
+
+def layout_rank(layout: str) -> int:
+    return len(layout_axes(layout))
+
+
+def blocks(layout: str) -> dict[str, int]:
+    """The axes that are split, and their block sizes: {"C": 16} for NCHW16c."""
+    return {axis[-1].upper(): int(axis[:-1]) for axis in layout_axes(layout) if len(axis) > 1}
 
 
 def common_layout(ranks: Sequence[int], layouts: Sequence[str | None]) -> Layouts:

@@ -1,24 +1,22 @@
 """A broadcast operator: one declaration from which its Relax operator follows."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, NamedTuple
 
-import tvm_ffi
+import numpy as np
 from tvm import ir, relax
 
 from tvm_ext.errors import Error
 from tvm_ext.geometry.broadcast import align, place
+from tvm_ext.relay_ops.calls import has_shape as has_shape
+from tvm_ext.relay_ops.calls import integer, naming, require_expressions, typed_call
+from tvm_ext.relay_ops.calls import shape_of as shape_of
 from tvm_ext.relay_ops.computes import Compute
 from tvm_ext.relay_ops.dtypes import describe_dtypes, dtype_of
 from tvm_ext.relay_ops.layouts import Layouts, common_layout, layout_rank
 from tvm_ext.relay_ops.shapes import Broadcast, broadcast
-
-PREFIX = "tvm_ext."
-
-# Without this, an Error raised in a callback comes back out of TVM as a RuntimeError.
-tvm_ffi.register_error("tvm_ext.Error", Error)
 
 
 class OnnxForm(NamedTuple):
@@ -43,7 +41,7 @@ class Implementation:
     """Schedules a `tvm.s_tir.Schedule` and keeps it unfused. None leaves both to the pipeline."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Operator:
     """Calling it builds a Relax call: `operator(x, y, axis=-1, **attributes)`."""
 
@@ -62,21 +60,19 @@ class Operator:
     relax_op: str | None = None
     """The stock Relax operator with the same meaning."""
 
-    def __call__(self, *operands: ir.Expr, axis: int = -1, **attributes: Any) -> ir.Call:
-        if unknown := sorted(set(attributes) - set(self.attributes)):
-            raise Error(f"{self.name} has no attribute {unknown[0]!r}")
-        return self._call(operands, (), {"axis": axis, **self.attributes, **attributes})
+    def __repr__(self) -> str:
+        return f"<operator {self.name}: {self.summary}>"
 
-    def _call(
-        self, operands: Sequence[ir.Expr], more: Sequence[ir.Expr], attributes: dict[str, Any]
-    ) -> ir.Call:
-        if len(operands) != len(self.operands) or not all(isinstance(x, ir.Expr) for x in operands):
-            given = ", ".join(type(operand).__name__ for operand in operands)
-            raise Error(f"{self.name} takes {len(self.operands)} Relax tensors, not ({given})")
-        call = ir.Call(ir.Op.get(PREFIX + self.name), [*operands, *more], attributes)
-        if not any(operand.ty.is_missing() for operand in operands):
-            self.infer_type(call)  # fail at the caller's line, not when the call is emitted
-        return call
+    def __call__(self, *operands: ir.Expr, axis: int = -1, **attributes: Any) -> ir.Call:
+        require_expressions(self.name, operands, len(self.operands))
+        values = {"axis": integer(self.name, "axis", axis), **self.attributes}
+        for name, value in attributes.items():
+            if name not in self.attributes:
+                raise Error(f"{self.name} has no attribute {name!r}")
+            if not isinstance(value, Real | np.bool_):
+                raise Error(f"{self.name}: {name} must be a number, not {value!r}")
+            values[name] = type(self.attributes[name])(value)
+        return typed_call(self.name, operands, values, self.infer_type)
 
     def tensors(self, call: ir.Call) -> list[ir.Expr]:
         return list(call.args)[: len(self.operands)]
@@ -119,18 +115,27 @@ class BroadcastTo(Operator):
     def __call__(  # type: ignore[override]
         self,
         x: ir.Expr,
-        out_shape: Sequence[int | ir.Expr] | relax.ShapeExpr,
+        out_shape: Sequence[int | ir.Expr] | ir.Expr,
         broadcast_axes: Sequence[int] | None = None,
         out_layouts: str | None = None,
     ) -> ir.Call:
-        if not isinstance(out_shape, relax.ShapeExpr):
-            if any(isinstance(size, int) and size < 0 for size in out_shape):
-                raise Error(f"{self.name}: out_shape {list(out_shape)} has a negative size")
-            out_shape = relax.ShapeExpr(list(out_shape))
+        require_expressions(self.name, [x], 1)
         attributes: dict[str, Any] = {"out_layouts": out_layouts or ""}
         if broadcast_axes is not None:
-            attributes["broadcast_axes"] = [int(axis) for axis in broadcast_axes]
-        return self._call([x], [out_shape], attributes)
+            axes = _listed(self.name, "broadcast_axes", broadcast_axes)
+            attributes["broadcast_axes"] = [integer(self.name, "an axis", axis) for axis in axes]
+        return typed_call(self.name, [x, self._shape(out_shape)], attributes, self.infer_type)
+
+    def _shape(self, given: Any) -> relax.ShapeExpr:
+        if isinstance(given, ir.Expr) and isinstance(given.ty, relax.ShapeType):
+            given = given.ty.values
+        sizes = [
+            size.astype("int64") if ir.is_prim_expr(size) else integer(self.name, "a size", size)
+            for size in _listed(self.name, "out_shape", given)
+        ]
+        if any(isinstance(size, int) and size < 0 for size in sizes):
+            raise Error(f"{self.name}: out_shape {sizes} has a negative size")
+        return relax.ShapeExpr(sizes)
 
     def broadcast(self, call: ir.Call) -> Broadcast:
         shape, result = shape_of(call.args[0]), list(call.args[1].values)
@@ -145,33 +150,7 @@ class BroadcastTo(Operator):
         return Layouts(output or None, common_layout(ranks, layouts).inputs)
 
 
-def has_shape(value: ir.Expr) -> bool:
-    return isinstance(value.ty, relax.TensorType) and isinstance(value.ty.shape, relax.ShapeExpr)
-
-
-def shape_of(tensor: ir.Expr) -> list[ir.Expr]:
-    return list(tensor.ty.shape.values)
-
-
-@contextmanager
-def naming(name: str, operands: Sequence[ir.Expr]) -> Iterator[None]:
-    """Put the operator and its operands in front of any error."""
-
-    def describe(operand: ir.Expr) -> str:
-        if not has_shape(operand):
-            return str(operand.ty)
-        sizes = (str(getattr(size, "value", size)) for size in shape_of(operand))
-        return f"{dtype_of(operand)}[{', '.join(sizes)}]"
-
-    try:
-        if not all(map(has_shape, operands)):
-            raise Error("operands must be tensors whose shape is known, if only by symbols")
-        yield
-    except Error as error:
-        raise Error(f"{name}({', '.join(map(describe, operands))}): {error}") from None
-
-
-def register_relax_op(name: str, infer_type: Callable[[ir.Call], ir.Type]) -> None:
-    """Add a pure Relax operator, under a prefix that no stock operator has."""
-    ir.register_op_attr(PREFIX + name, "FInferType", lambda call, _builder: infer_type(call))
-    ir.register_op_attr(PREFIX + name, "FPurity", True)
+def _listed(name: str, what: str, value: Any) -> list[Any]:
+    if isinstance(value, ir.Expr | str) or not np.iterable(value):
+        raise Error(f"{name}: {what} must be a list of known length, not {value!r}")
+    return list(value)

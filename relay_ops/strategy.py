@@ -1,73 +1,26 @@
-"""Choosing an implementation for a call and a target, and registering new ones."""
+"""Choosing an implementation for a call and a target, and turning it into a TIR function."""
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import tvm
-from tvm import ir, relax, s_tir, te
+from tvm import ir, relax, s_tir, te, tirx
 from tvm.relax.utils import gen_call_tir_inputs
 
-from tvm_ext.errors import Error
+from tvm_ext.errors import Error, first_line
 from tvm_ext.relay_ops import stock
-from tvm_ext.relay_ops.computes import Compute, from_element, stretch, tensor_dtype
-from tvm_ext.relay_ops.dtypes import ANY, NUMBER, dtype_of
-from tvm_ext.relay_ops.operator import PREFIX, Implementation, Operator, naming
+from tvm_ext.relay_ops.calls import PREFIX, has_shape, naming
+from tvm_ext.relay_ops.computes import STRETCHED, copy, stretch, tensor_dtype
+from tvm_ext.relay_ops.dtypes import dtype_of
+from tvm_ext.relay_ops.operator import Implementation, Operator
 from tvm_ext.relay_ops.shapes import same_size
-from tvm_ext.relay_ops.table import TABLE, register
+from tvm_ext.relay_ops.table import TABLE
 
 # TVM's OpPatternKind, which stock FuseOps and our own fusion both obey.
 BROADCAST_PATTERN = 1
 OPAQUE_PATTERN = 8
-
-
-def register_operator(
-    name: str,
-    element: Callable[..., ir.Expr],
-    *,
-    dtypes: Sequence[str] = NUMBER,
-    result: str | None = None,
-) -> Operator:
-    """Add a broadcast operator, and return the function that calls it in Relax.
-
-    `element` takes one TIR expression for each operand. The operands share a dtype from `dtypes`,
-    which the result has too unless `result` names another.
-    """
-    if not (name.isidentifier() and name.isascii()):
-        raise Error(f"an operator's name must be an identifier, not {name!r}")
-    if unknown := [dtype for dtype in (*dtypes, result) if dtype and dtype not in ANY]:
-        raise Error(f"{name}: {unknown[0]!r} is not one of {', '.join(ANY)}")
-    parameters = inspect.signature(element).parameters.values()
-    operands = (None,) * sum(parameter.default is parameter.empty for parameter in parameters)
-    generic = Implementation("generic", from_element(element, result))
-    summary = inspect.getdoc(element) or ""
-    return register(Operator(name, summary, tuple(dtypes), [generic], operands, result))
-
-
-def register_implementation(
-    operator: Operator | str,
-    compute: Compute,
-    *,
-    name: str | None = None,
-    target: str | None = None,
-    condition: Callable[[ir.Call], bool] | None = None,
-    priority: int = 20,
-    schedule: Callable[[s_tir.Schedule], None] | None = None,
-) -> None:
-    """Offer another way to compute an operator. Built-in ones have a priority of at most 10.
-
-    `compute` takes TE tensors, already broadcast to the result's shape, and the operator's
-    attributes. It is used on targets of kind `target` for calls that satisfy `condition`, and is
-    fused and scheduled by the pipeline unless it brings its own `schedule`.
-    """
-    if isinstance(operator, str):
-        if operator not in TABLE:
-            raise Error(f"there is no operator named {operator!r}")
-        operator = TABLE[operator]
-    operator.implementations.append(
-        Implementation(name or compute.__name__, compute, condition, priority, target, schedule)
-    )
 
 
 def select(operator: Operator, call: ir.Call, target: tvm.target.Target) -> Implementation:
@@ -91,29 +44,55 @@ def legalize_map(target: Any) -> dict[str, stock.Legalizer]:
 def _legalize(
     operator: Operator, target: tvm.target.Target, builder: relax.BlockBuilder, call: ir.Call
 ) -> ir.Expr:
-    chosen = select(operator, call, target)
+    # ResolveBroadcasts may have added the result of a check of sizes, which is no operand.
+    tensors = operator.tensors(call)
+    checked = [x for x in list(call.args)[len(tensors) :] if has_shape(x)]
+    arguments = list(call.args)[: len(call.args) - len(checked)]
+    chosen = select(operator, ir.Call(call.op, arguments, call.attrs, ret_ty=call.ty), target)
     broadcast = operator.broadcast(call)
     attributes = {name: call.attrs[name] for name in operator.attributes}
 
-    def compute(shape: list[ir.Expr], *tensors: te.Tensor) -> te.Tensor:
-        wide = [stretch(x, at, shape) for x, at in zip(tensors, broadcast.placements, strict=True)]
-        result = chosen.compute(*wide, **attributes)
-        fits = len(result.shape) == len(shape) and all(map(same_size, result.shape, shape))
-        if not fits or tensor_dtype(result) != dtype_of(call):
-            raise Error(
-                f"implementation {chosen.name!r} gives another shape or dtype than {call.ty}"
-            )
-        return result
+    def compute(shape: list[ir.Expr], operands: list[te.Tensor], *_checked: te.Tensor) -> te.Tensor:
+        wide = [stretch(x, at, shape) for x, at in zip(operands, broadcast.placements, strict=True)]
+        with _blaming(chosen, "compute"):
+            result = chosen.compute(*wide, **attributes)
+        if not _fits(result, shape, dtype_of(call)):
+            raise Error(f"implementation {chosen.name!r} must give a TE tensor like {call.ty}")
+        return copy(result) if any(map(result.same_as, wide)) else result
 
-    with naming(operator.name, operator.tensors(call)):
+    with naming(operator.name, tensors):
         function, arguments, out_ty = gen_call_tir_inputs(
-            compute, relax.ShapeExpr(broadcast.shape), *operator.tensors(call)
+            compute, relax.ShapeExpr(broadcast.shape), tensors, *checked
         )
-    attrs: dict[str, Any] = {"op_pattern": BROADCAST_PATTERN}
-    if chosen.schedule:
-        schedule = s_tir.Schedule(function)
+        function = _scheduled(function, chosen)
+    return relax.call_tir(builder.add_func(function, operator.name), arguments, out_ty)
+
+
+def _fits(result: object, shape: list[ir.Expr], dtype: str) -> bool:
+    if not isinstance(result, te.Tensor) or len(result.shape) != len(shape):
+        return False
+    return tensor_dtype(result) == dtype and all(map(same_size, result.shape, shape))
+
+
+def _scheduled(function: tirx.PrimFunc, chosen: Implementation) -> tirx.PrimFunc:
+    if not chosen.schedule:
+        return function.with_attr("op_pattern", BROADCAST_PATTERN)
+    schedule = s_tir.Schedule(function)
+    # The schedule is written for the compute's own blocks, whatever the operands' shapes.
+    if isinstance(function.body, s_tir.SBlockRealize):
+        for block in schedule.get_child_blocks(schedule.get_sblock(function.body.block.name_hint)):
+            if schedule.get(block).name_hint.startswith(STRETCHED):
+                schedule.compute_inline(block)
+    with _blaming(chosen, "schedule"):
         chosen.schedule(schedule)
-        function = schedule.mod["main"].without_attr("global_symbol")
-        attrs = {"op_pattern": OPAQUE_PATTERN, "tirx.is_scheduled": True}
-    name = builder.add_func(function.with_attrs(attrs), operator.name)
-    return relax.call_tir(name, arguments, out_ty)
+    function = schedule.mod["main"].without_attr("global_symbol")
+    return function.with_attrs({"op_pattern": OPAQUE_PATTERN, "tirx.is_scheduled": True})
+
+
+@contextmanager
+def _blaming(chosen: Implementation, part: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise Error(f"the {part} of implementation {chosen.name!r} raised {cause}") from error

@@ -7,17 +7,13 @@ from tvm import ir, tirx
 
 from tvm_ext.errors import Error
 from tvm_ext.relay_ops import elements
-from tvm_ext.relay_ops.computes import Compute, elementwise, from_element, integer_pow
+from tvm_ext.relay_ops.calls import PREFIX, register_relax_op
+from tvm_ext.relay_ops.computes import Compute, copy, elementwise, from_element
 from tvm_ext.relay_ops.dtypes import ANY, BOOL, FLOAT, INTEGER, NUMBER, dtype_of
 from tvm_ext.relay_ops.elements import truth
-from tvm_ext.relay_ops.operator import (
-    PREFIX,
-    BroadcastTo,
-    Implementation,
-    OnnxForm,
-    Operator,
-    register_relax_op,
-)
+from tvm_ext.relay_ops.layout_hook import follow_layouts
+from tvm_ext.relay_ops.operator import BroadcastTo, Implementation, OnnxForm, Operator
+from tvm_ext.relay_ops.powers import integer_pow
 
 Element = Callable[..., ir.Expr]
 TABLE: dict[str, Operator] = {}
@@ -28,6 +24,8 @@ def register(operator: Operator) -> Operator:
     if operator.name in TABLE:
         raise Error(f"an operator named {operator.name!r} is already registered")
     register_relax_op(operator.name, operator.infer_type)
+    if not isinstance(operator, BroadcastTo):
+        follow_layouts(operator)
     TABLE[operator.name] = operator
     return operator
 
@@ -104,7 +102,11 @@ minimum = _entry("min", "the smaller; NaN if either is", ANY, elements.minimum, 
 power = _entry(
     "pow", "x to the power y; y may have another dtype", NUMBER, _power(), "Pow", "power",
     operands=(None, NUMBER))
-atan2 = _entry("atan2", "the angle of the point (y, x)", FLOAT, tirx.atan2, None, "atan2")
+atan2 = _entry(
+    "atan2", "the angle whose tangent is x / y, from -pi to pi", FLOAT, tirx.atan2, None, "atan2")
+log_add_exp = _entry(
+    "log_add_exp", "log(exp(x) + exp(y)), without overflow", FLOAT, elements.log_add_exp, None,
+    "log_add_exp")
 divide = _entry(
     "divide", "x / y; integers truncate", NUMBER,
     _by_kind(elements.integer_divide, tirx.Div), "Div", "divide")
@@ -146,7 +148,7 @@ greater_equal = _predicate("greater_equal", "x >= y", tirx.GE, "GreaterOrEqual",
 less_than = _predicate("less_than", "x < y", tirx.LT, "Less", "less")
 less_equal = _predicate("less_equal", "x <= y", tirx.LE, "LessOrEqual", "less_equal")
 isclose = _entry(
-    "isclose", "x == y, or y is finite and abs(x - y) <= atol + rtol * abs(y)", FLOAT,
+    "isclose", "x == y, or both are finite and abs(x - y) <= atol + rtol * abs(y)", FLOAT,
     elements.isclose, result="bool", attributes={"rtol": 1e-5, "atol": 1e-8, "equal_nan": False})
 where = _entry(
     "where", "x where the condition holds, else y", ANY,
@@ -154,7 +156,7 @@ where = _entry(
     "Where", "where", operands=(BOOL, None, None))
 broadcast_to = BroadcastTo(
     "broadcast_to", "x repeated to fill out_shape", ANY,
-    [Implementation("generic", lambda x: elementwise(lambda value: value, x))],
+    [Implementation("generic", copy)],
     operands=(None,), relax_op="broadcast_to")
 register(broadcast_to)
 # fmt: on

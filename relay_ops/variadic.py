@@ -6,29 +6,47 @@ from tvm import ir, relax
 
 from tvm_ext.errors import Error
 from tvm_ext.relay_ops import table
-from tvm_ext.relay_ops.dtypes import dtype_of
+from tvm_ext.relay_ops.calls import naming
+from tvm_ext.relay_ops.dtypes import FLOAT, dtype_of, working_dtype
 from tvm_ext.relay_ops.operator import Operator
 
 
-def _chain(operator: Operator, tensors: tuple[ir.Expr, ...]) -> ir.Expr:
-    if not tensors:
-        raise Error(f"a chain of {operator.name} needs at least one operand")
+def _require_tensors(name: str, tensors: tuple[object, ...]) -> None:
+    if not tensors or not all(isinstance(x, ir.Expr) for x in tensors):
+        given = ", ".join(type(x).__name__ for x in tensors)
+        raise Error(f"{name} takes Relax tensors as separate arguments, not ({given})")
+
+
+def _chain(name: str, operator: Operator, tensors: tuple[ir.Expr, ...]) -> ir.Expr:
+    _require_tensors(name, tensors)
     return reduce(operator, tensors)
 
 
 def add_n(*tensors: ir.Expr) -> ir.Expr:
-    return _chain(table.elementwise_add, tensors)
+    """The sum, from left to right."""
+    return _chain("add_n", table.elementwise_add, tensors)
 
 
 def max_n(*tensors: ir.Expr) -> ir.Expr:
-    return _chain(table.maximum, tensors)
+    """The largest; NaN if any is."""
+    return _chain("max_n", table.maximum, tensors)
 
 
 def min_n(*tensors: ir.Expr) -> ir.Expr:
-    return _chain(table.minimum, tensors)
+    """The smallest; NaN if any is."""
+    return _chain("min_n", table.minimum, tensors)
 
 
 def mean_n(*tensors: ir.Expr) -> ir.Expr:
-    total = add_n(*tensors)
-    typed = relax.BlockBuilder.current().normalize(total) if total.ty.is_missing() else total
-    return table.divide(typed, relax.const(len(tensors), dtype_of(typed)))
+    """The mean of floats. Half floats are summed in float32, where the sum has room."""
+    _require_tensors("mean_n", tensors)
+    builder = relax.BlockBuilder.current() or relax.BlockBuilder()
+    typed = [builder.normalize(x) if x.ty.is_missing() else x for x in tensors]
+    with naming("mean_n", typed):
+        dtype = dtype_of(typed[0])
+        if dtype not in FLOAT or any(dtype_of(x) != dtype for x in typed):
+            raise Error("the operands must be floats of one dtype")
+    working = working_dtype(dtype)
+    total = add_n(*(x if dtype == working else relax.op.astype(x, working) for x in typed))
+    mean = table.divide(total, relax.const(len(tensors), working))
+    return mean if dtype == working else relax.op.astype(mean, dtype)
