@@ -192,10 +192,11 @@ def test_device_inputs_leave_the_outputs_on_the_device():
     np.testing.assert_array_equal(model.run({"x": z, "y": y})["z"].numpy(), x + y + y)
     np.testing.assert_array_equal(z.numpy(), x + y)
 
-    longer = tvm.runtime.tensor(np.arange(9, dtype="float32"), tvm.cuda())
-    misaligned = Foreign(longer._create_view((8,), "float32", 4))
-    got = model.run({"x": misaligned, "y": y})["z"].numpy()
-    np.testing.assert_array_equal(got, np.arange(1, 9, dtype="float32") + y)
+    longer = tvm.runtime.tensor(np.arange(12, dtype="float32"), tvm.cuda())
+    for first in (1, 4):
+        view = Foreign(longer._create_view((8,), "float32", 4 * first))
+        got = model.run({"x": view, "y": y})["z"].numpy()
+        np.testing.assert_array_equal(got, np.arange(first, first + 8, dtype="float32") + y)
 
     with pytest.raises(tvm_ext.Error, match="'x' has the wrong dtype"):
         model.run({"x": tvm.runtime.tensor(x.astype("f8"), tvm.cuda()), "y": y})

@@ -30,8 +30,9 @@ def adopt(name: str, value: Any, dtype: np.dtype) -> tvm.runtime.Tensor:
         raise Error(f"input {name!r} has the wrong dtype: expected {dtype}, given {tensor.dtype}")
     if not tensor.is_contiguous():
         raise Error(f"input {name!r} is on the GPU but not contiguous; pass a contiguous copy")
-    is_aligned = tensor.data_ptr() % _ALIGNMENT == 0 and tensor.byte_offset == 0
-    return tensor if is_aligned else tensor.copyto(tvm.cuda())
+    if tensor.data_ptr() % _ALIGNMENT:
+        return tensor.copyto(tvm.cuda())
+    return tvm.get_global_func("vm.builtin.ensure_zero_offset")(tensor)  # kernels ignore an offset
 
 
 def upload(inputs: Sequence[Any]) -> list[tvm.runtime.Tensor]:

@@ -36,7 +36,8 @@ def multiply(
         builder.emit(tirx.Evaluate(tirx.call_intrin("void", f"tirx.tvm_{name}", *arguments)))
 
     def address(buffer: ir.Var, offset: ir.Expr) -> ir.Expr:
-        return tirx.address_of(tirx.BufferLoad(buffer, [offset]))
+        # With a plain address, TVM would drop the load of a fragment as having no effect.
+        return buffer.access_ptr("r" if buffer is halves else "w", offset=offset)
 
     a, b = fragments("matrix_a", "float16", 1), fragments("matrix_b", "float16", 1)
     totals = fragments("accumulator", "float32", _ACROSS)
