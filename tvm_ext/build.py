@@ -1,18 +1,19 @@
-"""Builds an ONNX graph, at given shapes, into a program."""
+"""Builds an ONNX graph into a program."""
 
 import threading
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tvm
 from tvm import ir, relax, transform
 
 from tvm_ext.errors import Error, first_line
-from tvm_ext.frontend import Graph, to_relax
+from tvm_ext.frontend import Graph
+from tvm_ext.frontend.symbolic import trace_graph
 from tvm_ext.pipeline import kernel_passes, lowering_passes
 from tvm_ext.records import kernels_of
 from tvm_ext.runtime.program import RELEASE, Program
+from tvm_ext.shape_guards import Guards
 from tvm_ext.target import is_cpu
 
 # Our kernels share their subexpressions already. The VM checks the inputs, so each kernel need not
@@ -23,32 +24,29 @@ _building = threading.Lock()  # TVM's block builders keep one stack for all thre
 
 def build(
     graph: Graph,
-    shapes: Mapping[str, tuple[int, ...]],
+    shapes: Mapping[str, Sequence[int]] | None,
     values: Mapping[str, np.ndarray],
     target: tvm.target.Target,
-) -> Program:
+    dynamic: bool = True,
+) -> tuple[Guards, Program]:
+    """A program, and the shapes that it serves. The arguments are those of `trace_graph`."""
     outer = transform.PassContext.current()
     context = transform.PassContext(
         opt_level=outer.opt_level, instruments=outer.instruments, config={**_CONFIG, **outer.config}
     )
     with _building:
-        mod = to_relax(graph, shapes, values)
-        types = mod["main"].ret_ty.fields
+        traced = trace_graph(graph, shapes, values, dynamic)
         try:
             with target, context:
-                mod = transform.Sequential(kernel_passes(target))(mod)
+                mod = transform.Sequential(kernel_passes(target))(traced.module)
                 kernels = kernels_of(mod)
                 mod[RELEASE] = _function_of_nothing(RELEASE)
-                mod = transform.Sequential(lowering_passes())(mod)
+                mod = transform.Sequential(lowering_passes(replay=True))(mod)
                 executable = relax.build(mod, target, relax_pipeline=None)
         except (RuntimeError, TypeError, ValueError) as error:
             raise Error(f"TVM cannot compile the model: {first_line(error)}") from error
-    inputs = tuple(replace(spec, shape=shapes[spec.name]) for spec in graph.inputs)
-    outputs = tuple(
-        replace(spec, shape=_static_shape(ty) if _static_shape(ty) is not None else spec.shape)
-        for spec, ty in zip(graph.outputs, types, strict=True)
-    )
-    return Program(executable, inputs, outputs, kernels, on_gpu=not is_cpu(target))
+    on_gpu = not is_cpu(target)
+    return traced.guards, Program(executable, traced.inputs, traced.outputs, kernels, on_gpu)
 
 
 def _function_of_nothing(name: str) -> relax.Function:
@@ -56,10 +54,3 @@ def _function_of_nothing(name: str) -> relax.Function:
     with builder.function(name, []):
         builder.emit_func_output(ir.Tuple([]))
     return builder.get()[name]
-
-
-def _static_shape(ty: relax.TensorType) -> tuple[int, ...] | None:
-    if not isinstance(ty.shape, relax.ShapeExpr):
-        return None
-    sizes = tuple(getattr(size, "value", None) for size in ty.shape.values)
-    return None if None in sizes else sizes  # type: ignore[return-value]

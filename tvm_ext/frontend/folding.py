@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tvm_ext.frontend import dtypes
+from tvm_ext.frontend import dtypes, sizes
 
 MAX_GROWTH_ELEMENTS = 1 << 16
 """A folded result may be this large, or as large as its operands; otherwise it stays lazy."""
@@ -58,7 +58,8 @@ _EQUALITY = {"equal": np.equal, "not_equal": np.not_equal}
 
 def is_small(shape: tuple[int, ...], *operands: np.ndarray) -> bool:
     """Whether a result of `shape` is worth holding as a constant."""
-    return math.prod(shape) <= max(MAX_GROWTH_ELEMENTS, sum(x.size for x in operands))
+    limit = max(MAX_GROWTH_ELEMENTS, sum(x.size for x in operands))
+    return sizes.is_static(*shape) and math.prod(shape) <= limit
 
 
 def _broadcast_is_small(*operands: np.ndarray) -> bool:

@@ -45,9 +45,9 @@ def to_relax(
 
     `main` takes every input in order and returns a tuple of tensors that alias nothing.
     """
-    from tvm_ext.frontend.importer import Importer
+    from tvm_ext.frontend.symbolic import trace_graph
 
-    return Importer().convert(graph.body, graph.inputs, graph.outputs, shapes, values)
+    return trace_graph(graph, shapes, values, dynamic=False).module
 
 
 def _load(source: Source) -> Graph:

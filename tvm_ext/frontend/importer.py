@@ -1,7 +1,7 @@
 """Walks a graph and hands each node to its converter."""
 
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
 
 import numpy as np
 import tvm
@@ -9,12 +9,13 @@ from tvm import relax, te
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, onnx_input
 
 from tvm_ext.errors import Error
-from tvm_ext.frontend import converters, schema_functions
+from tvm_ext.frontend import converters, schema_functions, shape_inputs, sizes
 from tvm_ext.frontend.builder import Builder
-from tvm_ext.frontend.converters.registry import Node
+from tvm_ext.frontend.converters.registry import Converter, Node
 from tvm_ext.frontend.operations import Body, Operation
 from tvm_ext.frontend.reading import one_line
 from tvm_ext.frontend.tensor import Tensor
+from tvm_ext.frontend.tracing import Trace
 from tvm_ext.signature import TensorSpec
 
 MAX_SHAPE_INPUT_ELEMENTS = 4096
@@ -28,7 +29,7 @@ class _NodeError(Error):
 
 
 class Importer(ONNXGraphImporter):
-    """TVM's importer with static shapes, constants held in NumPy, and our converters first."""
+    """TVM's importer with symbolic sizes, constants held in NumPy, and our converters first."""
 
     def __init__(self) -> None:
         super().__init__(shape_dict={}, dtype_dict={})
@@ -45,7 +46,7 @@ class Importer(ONNXGraphImporter):
         parameters = []
         scope: Scope = {}
         for position, spec in enumerate(inputs):
-            shape = [int(size) for size in shapes[spec.name]]
+            shape = list(map(sizes.to_tir, shapes[spec.name]))
             parameters.append(self._new_var(f"input{position}", shape, spec.dtype))
             if spec.name in values and np.size(values[spec.name]) <= MAX_SHAPE_INPUT_ELEMENTS:
                 scope[spec.name] = Tensor(np.array(values[spec.name], spec.dtype))
@@ -73,13 +74,20 @@ class Importer(ONNXGraphImporter):
             return value
         return self.bb.emit_te(copy, value)
 
-    def _run(self, body: Body, outer: Scope, label: str | None = None) -> list[Tensor]:
-        """The outputs of `body`. Its bindings belong to `label`, or else each to its own node."""
+    def _run(
+        self, body: Body, outer: Scope, label: str | None = None, needed: Collection[str] = ()
+    ) -> list[Tensor]:
+        """The outputs of `body`. Its bindings belong to `label`, or else each to its own node.
+
+        The `needed` outputs decide a shape.
+        """
+        if Trace.active().is_dynamic:
+            needed = shape_inputs.needed_at_import(body, needed)
         scope = ChainMap({name: Tensor(array) for name, array in body.constants.items()}, outer)
         for operation in body.operations:
             try:
                 with self.bb.converting(label or operation.label), np.errstate(all="ignore"):
-                    results = self._convert_node(operation, scope, label)
+                    results = self._convert_node(operation, scope, label, needed)
                 if any(operation.outputs[len(results) :]):
                     raise Error(f"only {len(results)} of its outputs can be computed")
             except _NodeError:
@@ -92,21 +100,34 @@ class Importer(ONNXGraphImporter):
             scope.update(zip(operation.outputs, results, strict=False))
         return [scope[name] for name in body.outputs]
 
-    def _convert_node(self, operation: Operation, scope: Scope, label: str | None) -> list[Tensor]:
+    def _convert_node(
+        self, operation: Operation, scope: Scope, label: str | None, needed: Collection[str]
+    ) -> list[Tensor]:
         node = Node(operation, [scope[name] if name else None for name in operation.inputs])
+        wanted = [position for position, name in enumerate(operation.outputs) if name in needed]
+        self.bb.decides_shape = bool(wanted)
         if converter := converters.find(operation):
-            if converter.convert is None:
-                return self._convert_with_tvm(node)
-            result = converter.convert(node)
-            return [result] if isinstance(result, Tensor) else list(result)
+            results = self._apply(converter, node)
+            if any(x.elements is None for n, x in enumerate(results) if n in wanted):
+                # It has no symbolic form, so the program is bound to the sizes that it reads.
+                inputs = [tensor and tensor.specialised() for tensor in node.inputs]
+                return self._apply(converter, Node(operation, inputs))
+            return results
         if operation.op_type == "If":
-            branch = "then_branch" if node.constant(0).item() else "else_branch"
-            return self._run(node.attributes[branch], scope, label)
+            branch = node.attributes["then_branch" if node.constant(0).item() else "else_branch"]
+            return self._run(branch, scope, label, [branch.outputs[n] for n in wanted])
         if not schema_functions.can_expand(operation):
             raise Error("the operator is not supported")
         body = schema_functions.expand(operation, node.inputs)
-        results = iter(self._run(body, scope, label or operation.label))
-        return [next(results) if name else Tensor(np.empty(0)) for name in operation.outputs]
+        inner = body.outputs if wanted else ()
+        parts = iter(self._run(body, scope, label or operation.label, inner))
+        return [next(parts) if name else Tensor(np.empty(0)) for name in operation.outputs]
+
+    def _apply(self, converter: Converter, node: Node) -> list[Tensor]:
+        if converter.convert is None:
+            return self._convert_with_tvm(node)
+        result = converter.convert(node)
+        return [result] if isinstance(result, Tensor) else list(result)
 
     def _convert_with_tvm(self, node: Node) -> list[Tensor]:
         operation = node.operation

@@ -8,6 +8,7 @@ import onnx
 from tvm_ext.errors import Error
 from tvm_ext.frontend.operations import Body, Operation, Parser
 from tvm_ext.frontend.reading import ModelFile
+from tvm_ext.frontend.sizes import is_static
 from tvm_ext.frontend.tensor import Tensor
 
 CONSTANT_OPERANDS = {
@@ -77,4 +78,5 @@ def _type_of(tensor: Tensor | None) -> onnx.TypeProto:
     if tensor is None:
         return onnx.TypeProto()
     element_type = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
-    return onnx.helper.make_tensor_type_proto(element_type, tensor.shape)
+    shape = [size if is_static(size) else None for size in tensor.shape]
+    return onnx.helper.make_tensor_type_proto(element_type, shape)

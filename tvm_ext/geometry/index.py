@@ -249,6 +249,11 @@ class Index:
         for atom in self.atoms:
             if isinstance(atom, Quotient) and self == atom.index and divisor.nonnegative:
                 return atom.dividend // (atom.divisor * divisor)
+            # A size that is halved again and again stays one division.
+            if isinstance(atom, Quotient) and not self.axes and self == atom.index + self.offset:
+                both = atom.divisor * divisor
+                if both.constant and both.nonnegative and divisor.nonnegative:
+                    return (atom.dividend + atom.divisor * self.offset) // both
         return Quotient.of(self, divisor).index
 
     def __mod__(self, other: Index | int) -> Index:

@@ -9,6 +9,7 @@ from tvm_ext.frontend import movement
 from tvm_ext.frontend.converters.ordering import arg_extreme, positions
 from tvm_ext.frontend.converters.registry import Node, converts
 from tvm_ext.frontend.converters.unary import expm1, log1p
+from tvm_ext.frontend.sizes import surely_empty
 from tvm_ext.frontend.tensor import Tensor, binary, reduce, unary, where
 
 Formula = Callable[[Tensor, Node], Tensor]
@@ -101,7 +102,7 @@ def shrink(x: Tensor, node: Node) -> Tensor:
 def softmax(node: Node) -> Tensor:
     x = node[0]
     axis = x.axis(node.get("axis", 1 if node.opset < 13 and x.rank > 1 else -1))
-    if x.size == 0:
+    if surely_empty(x.shape):
         return x
     if node.opset < 13:
         # These opsets normalise over the axis and every later one together.
@@ -110,9 +111,18 @@ def softmax(node: Node) -> Tensor:
         result = binary("equal", positions(x, axis), arg_extreme("max", x, axis))
     elif node.op_type == "LogSoftmax":
         result = _log_softmax(x.widened(), axis)
+    elif x.dtype == "float16":
+        result = _half_softmax(x, axis)
     else:
         result = Tensor.emit(relax.op.nn.softmax(x.widened().expr, axis))
     return movement.reshape(result.cast(x.dtype), node[0].shape)
+
+
+def _half_softmax(x: Tensor, axis: int) -> Tensor:
+    """Rounds where ONNX's definition of the operator does, unless the sum would overflow."""
+    terms = unary("exp", x - reduce("max", x, [axis])).widened()
+    total = reduce("sum", terms, [axis])
+    return terms / where(total < 65504, total.cast(x.dtype).widened(), total)
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:

@@ -2,7 +2,6 @@
 
 import functools
 
-import numpy as np
 from tvm import relax
 
 from tvm_ext import relay_ops
@@ -10,7 +9,8 @@ from tvm_ext.errors import Error
 from tvm_ext.frontend import movement
 from tvm_ext.frontend.converters.registry import Node, converts
 from tvm_ext.frontend.operations import Operation
-from tvm_ext.frontend.tensor import Tensor, binary, known, where
+from tvm_ext.frontend.sizes import are_natural, broadcast_shapes, surely_equal
+from tvm_ext.frontend.tensor import Tensor, binary, broadcast_operands, where
 
 _VARIADIC = {
     "Sum": ("elementwise_add", relay_ops.add_n),
@@ -32,9 +32,10 @@ def table_operator(node: Node) -> Tensor:
         raise Error(f"the attributes {node.attributes} are not supported")
     options = {name: node.get(name) for name in operator.attributes if name in node.attributes}
     if len(node.inputs) != 2 or options:
-        return Tensor.emit(operator(*(operand.expr for operand in node.operands), **options))
+        return Tensor.emit(operator(*broadcast_operands(*node.operands), **options))
     x, y = node.operands
-    if node.opset < 7 and node.get("broadcast") and "axis" in node.attributes and y.size != 1:
+    is_placed = node.opset < 7 and node.get("broadcast") and "axis" in node.attributes
+    if is_placed and not surely_equal(y.size, 1):
         axis = x.axis(node.get("axis"))
         if axis + y.rank > x.rank:
             raise Error(f"{y} does not fit into {x} from axis {axis}")
@@ -48,8 +49,8 @@ def variadic(node: Node) -> Tensor:
     operands = node.operands
     if len(operands) == 1:
         return operands[0]
-    if not known(*operands):
-        return Tensor.emit(chain(*(operand.expr for operand in operands)))
+    if any(operand.elements is None for operand in operands):
+        return Tensor.emit(chain(*broadcast_operands(*operands)))
     if node.op_type == "Mean":
         total = functools.reduce(Tensor.__add__, (operand.widened() for operand in operands))
         return (total / len(operands)).cast(operands[0].dtype)
@@ -64,10 +65,9 @@ def select(node: Node) -> Tensor:
 @converts("Expand", constant=(1,))
 def expand(node: Node) -> Tensor:
     x, requested = node[0], node.numbers(1)
-    try:
-        shape = np.broadcast_shapes(x.shape, tuple(requested))
-    except ValueError:
-        raise Error(f"cannot expand {x} to {requested}") from None
+    shape = broadcast_shapes(x.shape, requested) if are_natural(requested) else None
+    if shape is None:
+        raise Error(f"cannot expand {x} to {requested}")
     return movement.broadcast(x, shape)
 
 

@@ -8,6 +8,7 @@ from tvm_ext.errors import Error
 from tvm_ext.frontend import movement
 from tvm_ext.frontend.converters.registry import Node, converts
 from tvm_ext.frontend.converters.windows import Windows, auto_pad, split_padding
+from tvm_ext.frontend.sizes import are_natural, at_most, is_static, same, surely_empty
 from tvm_ext.frontend.tensor import Tensor
 
 _BY_RANK = {1: relax.op.nn.conv1d, 2: relax.op.nn.conv2d, 3: relax.op.nn.conv3d}
@@ -16,13 +17,16 @@ _BY_RANK = {1: relax.op.nn.conv1d, 2: relax.op.nn.conv2d, 3: relax.op.nn.conv3d}
 def convolve(x: Tensor, weights: Tensor, windows: Windows, groups: int) -> Tensor:
     if len(windows.sizes) not in _BY_RANK:
         raise Error(f"{len(windows.sizes)} spatial axes are not supported; at most 3 are")
-    filters, channels = weights.shape[:2]
-    if x.dtype != weights.dtype or x.shape[1] != channels * groups or filters % groups:
+    filters, channels = map(int, weights.shape[:2])
+    if x.dtype != weights.dtype or not same(x.shape[1], channels * groups) or filters % groups:
         raise Error(f"the weights {weights} do not fit {x} with group={groups}")
     shape = (x.shape[0], filters, *windows.counts)
-    if x.size == 0 or 0 in shape:
+    if surely_empty(x.shape + shape):
         return movement.broadcast(x.widened().like(0), shape)
     befores, afters = zip(*windows.pads, strict=True)
+    if not is_static(*befores, *afters):
+        x = movement.pad(x, [(0, 0), (0, 0), *windows.pads], 0)
+        befores = afters = (0,) * len(befores)
     call = _BY_RANK[len(windows.sizes)](
         x.widened().expr,
         weights.widened().expr,
@@ -36,7 +40,7 @@ def convolve(x: Tensor, weights: Tensor, windows: Windows, groups: int) -> Tenso
 
 def _with_bias(result: Tensor, node: Node) -> Tensor:
     if (bias := node.optional(2)) is not None:
-        if bias.shape != result.shape[1:2]:
+        if not same(bias.shape, result.shape[1:2]):
             raise Error(f"the bias {bias} does not fit {result.shape[1]} output channels")
         result += movement.along(bias.widened(), 1, result.rank)
     return result.cast(node[0].dtype)
@@ -64,7 +68,7 @@ def conv_transpose(node: Node) -> Tensor:
         stride, reach = windows.strides[axis], windows.spans[axis] - 1
         if requested:
             total = (windows.sizes[axis] - 1) * stride + reach + 1 + extras[axis] - requested[axis]
-            before, after = split_padding(total, mode) if total > 0 else (0, total)
+            before, after = split_padding(total, mode) if at_most(0, total) else (0, total)
         x = _spread(x, 2 + axis, stride)
         # Spreading leaves stride - 1 zeros after the last element.
         widths.append((reach - before, reach - after + extras[axis] - (stride - 1)))
@@ -76,7 +80,7 @@ def conv_transpose(node: Node) -> Tensor:
     weights = movement.reshape(swapped, (groups * filters, channels // groups, *kernel))
     weights = movement.flip(weights, range(2, weights.rank))
     plain = replace(windows, sizes=x.shape[2:], strides=(1,) * rank, pads=((0, 0),) * rank)
-    if min(plain.counts) < 0:
+    if not are_natural(plain.counts):
         raise Error("the pads are larger than the output")
     return _with_bias(convolve(x, weights, plain, groups), node)
 

@@ -6,6 +6,7 @@ from tvm import relax
 from tvm_ext.errors import Error
 from tvm_ext.frontend import folding, movement
 from tvm_ext.frontend.converters.registry import Node, converts
+from tvm_ext.frontend.sizes import at_most, same, surely_empty
 from tvm_ext.frontend.tensor import Tensor, binary, known, normalize_axis, where
 
 
@@ -18,9 +19,9 @@ def _indices(node: Node) -> Tensor:
 def _check_elements(x: Tensor, indices: Tensor, axis: int) -> None:
     """Along the other axes an index is its own position, which no run-time check sees."""
     pairs = enumerate(zip(indices.shape, x.shape, strict=False))
-    if indices.rank != x.rank or any(used > size for i, (used, size) in pairs if i != axis):
+    if indices.rank != x.rank or not all(at_most(*pair) for i, pair in pairs if i != axis):
         raise Error(f"indices {indices} do not fit {x}")
-    if indices.size and not x.size:
+    if surely_empty(x.shape) and indices.size:
         raise Error(f"no index is in range for {x}")
 
 
@@ -45,12 +46,12 @@ def gather_elements(node: Node) -> Tensor:
 @converts("GatherND")
 def gather_nd(node: Node) -> Tensor:
     x, indices, batch = node[0], _indices(node).cast("int64"), node.get("batch_dims", 0)
-    depth = indices.shape[-1]
-    if not 0 < depth <= x.rank - batch or indices.shape[:batch] != x.shape[:batch]:
+    depth = int(indices.shape[-1])
+    if not 0 < depth <= x.rank - batch or not same(indices.shape[:batch], x.shape[:batch]):
         raise Error(f"indices {indices} do not fit {x} with batch_dims={batch}")
     shape = indices.shape[:-1] + x.shape[batch + depth :]
-    if 0 in shape:
-        return Tensor(np.empty(shape, x.dtype))
+    if surely_empty(shape):
+        return movement.broadcast(x.like(0), shape)
     if (arrays := known(x, indices)) and not batch and folding.is_small(shape, *arrays):
         return Tensor(arrays[0][tuple(np.moveaxis(arrays[1], -1, 0))])
     return Tensor.emit(relax.op.gather_nd(x.expr, indices.expr, batch))
@@ -66,36 +67,38 @@ def scatter_elements(node: Node) -> Tensor:
     x, indices, updates = node[0], _indices(node), node[2]
     axis = x.axis(node.get("axis", 0))
     _check_elements(x, indices, axis)
-    if updates.shape != indices.shape or updates.dtype != x.dtype:
+    if not same(updates.shape, indices.shape) or updates.dtype != x.dtype:
         raise Error(f"updates {updates} do not fit indices {indices} and data {x}")
-    if updates.size == 0:
+    if surely_empty(updates.shape):
         return x
-    operands = (x.expr, indices.expr, updates.expr)
+    operands = (x.expr, indices.expr, updates.restated(indices.shape).expr)
     return Tensor.emit(relax.op.scatter_elements(*operands, axis, _reduction(node)))
 
 
 @converts("ScatterND")
 def scatter_nd(node: Node) -> Tensor:
     x, indices, updates = node[0], _indices(node), node[2]
-    depth = indices.shape[-1]
+    depth = int(indices.shape[-1])
     expected = indices.shape[:-1] + x.shape[depth:]
-    if not 0 < depth <= x.rank or updates.shape != expected or updates.dtype != x.dtype:
+    if not 0 < depth <= x.rank or not same(updates.shape, expected) or updates.dtype != x.dtype:
         raise Error(f"updates {updates} do not fit indices {indices} and data {x}")
-    if updates.size == 0:
+    if surely_empty(updates.shape):
         return x
+    updates = updates.restated(expected)
     return Tensor.emit(relax.op.scatter_nd(x.expr, indices.expr, updates.expr, _reduction(node)))
 
 
 @converts("OneHot", constant=(1,))
 def one_hot(node: Node) -> Tensor:
-    indices, depth = node[0].cast("int64"), int(node.constant(1).item())
-    if depth < 0:
+    indices, (depth,) = node[0].cast("int64"), node.numbers(1)
+    depth = int(depth) if isinstance(depth, float) else depth
+    if not at_most(0, depth):
         raise Error(f"the depth {depth} is negative")
     axis = normalize_axis(node.get("axis", -1), indices.rank + 1)
     if node.opset >= 11:
         indices = where(indices < 0, indices + depth, indices)
     indices = movement.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
-    classes = movement.along(Tensor(np.arange(depth, dtype=np.int64)), axis, indices.rank)
+    classes = movement.along(movement.count_to(depth), axis, indices.rank)
     values = movement.reshape(node[2], (2,))
     off, on = (movement.select(values, {0: range(i, i + 1)}) for i in range(2))
     return where(binary("equal", indices, classes), on, off)

@@ -8,7 +8,21 @@ from tvm_ext.errors import Error
 from tvm_ext.frontend import movement
 from tvm_ext.frontend.converters.ordering import positions
 from tvm_ext.frontend.converters.registry import Node, converts
+from tvm_ext.frontend.movement import Span
+from tvm_ext.frontend.sizes import (
+    are_natural,
+    at_most,
+    is_static,
+    larger,
+    looks_negative,
+    same,
+    smaller,
+    surely_equal,
+)
 from tvm_ext.frontend.tensor import Tensor, binary, normalize_axes, where
+
+_FAR = 1 << 30
+"""Exporters write bounds beyond this to mean the end of an axis."""
 
 
 @converts("Transpose")
@@ -34,9 +48,33 @@ def strided_slice(node: Node) -> Tensor:
     return movement.select(x, {axis: _clamped(x.shape[axis], *rest) for axis, *rest in bounds})
 
 
-def _clamped(size: int, start: int, end: int, step: int) -> range:
-    # Unlike Python, ONNX moves a backward slice's start up to the first element.
-    return range(size)[max(start, -size) : end : step]
+def _clamped(size: int, start: int, end: int, step: int) -> range | Span:
+    step = int(step)
+    if is_static(size, start, end):
+        # Unlike Python, ONNX moves a backward slice's start up to the first element.
+        return range(size)[max(start, -size) : end : step]
+    if step > 0:
+        start, end = (_bound(x, size, 0, size) for x in (start, end))
+    elif at_most(1, size):
+        start, end = _bound(start, size, 0, size - 1), _bound(end, size, -1, size - 1)
+    else:
+        return range(0)
+    distance = end - start if step > 0 else start - end
+    return Span(start, (distance + abs(step) - 1) // abs(step) if at_most(0, distance) else 0, step)
+
+
+def _bound(index: int, size: int, low: int, high: int) -> int:
+    """A slice's start or end, counted from the front and clamped."""
+    is_negative = at_most(index, -1) if looks_negative(index) else not at_most(0, index)
+    position = index + size if is_negative else index
+    if is_static(index) and abs(index) >= _FAR and at_most(size, _FAR):
+        return low if is_negative else high
+    if is_static(index) and abs(index) > 1:
+        # Ordinary inputs fall on both sides of a fixed bound, so a guard would split them.
+        return larger(position, low) if is_negative else smaller(position, high)
+    if is_negative:
+        return position if at_most(low, position) else low
+    return position if at_most(position, high) else high
 
 
 @converts("Split", constant=(1,))
@@ -46,28 +84,31 @@ def split(node: Node) -> list[Tensor]:
     extent = x.shape[axis]
     sizes = node.numbers(1, "split")
     if not sizes:
-        chunk = -(-extent // count)
-        sizes = [max(0, min(chunk, extent - part * chunk)) for part in range(count)]
-    if len(sizes) != count or sum(sizes) != extent or min(sizes) < 0:
+        chunk = (extent + count - 1) // count
+        edges = [n * chunk if at_most(n * chunk, extent) else extent for n in range(count)]
+        sizes = [end - start for start, end in itertools.pairwise([*edges, extent])]
+    if len(sizes) != count or not same(sum(sizes), extent) or not are_natural(sizes):
         raise Error(f"cannot split axis {axis} of {x} into {count} parts of sizes {sizes}")
-    edges = itertools.pairwise([0, *itertools.accumulate(map(int, sizes))])
-    return [movement.select(x, {axis: range(start, end)}) for start, end in edges]
+    sizes = [int(size) if is_static(size) else size for size in sizes]
+    spans = map(Span, itertools.accumulate(sizes, initial=0), sizes)
+    return [movement.select(x, {axis: span}) for span in spans]
 
 
 @converts("Tile", constant=(1, 2))
 def tile(node: Node) -> Tensor:
-    x, repeats = node[0], [int(count) for count in node.numbers(1)]
+    x, repeats = node[0], [int(n) if is_static(n) else n for n in node.numbers(1)]
     if node.opset < 6:
         axis = x.axis(int(node.constant(2).item()))
         repeats = [repeats[0] if other == axis else 1 for other in range(x.rank)]
-    if len(repeats) != x.rank or min(repeats, default=0) < 0:
+    if len(repeats) != x.rank or not are_natural(repeats):
         raise Error(f"cannot tile {x} by {repeats}")
     source: list[int] = []
     copies: list[int] = []
     for count, size in zip(repeats, x.shape, strict=True):
         # The copies need an axis of their own, unless either they or the data have size 1.
-        source += [size] if 1 in (count, size) else [1, size]
-        copies += [count * size] if 1 in (count, size) else [count, size]
+        is_one_axis = surely_equal(count, 1) or surely_equal(size, 1)
+        source += [size] if is_one_axis else [1, size]
+        copies += [count * size] if is_one_axis else [count, size]
     tiled = movement.broadcast(movement.reshape(x, source), copies)
     return movement.reshape(tiled, [n * size for n, size in zip(repeats, x.shape, strict=True)])
 
@@ -85,12 +126,25 @@ def pad(node: Node) -> Tensor:
         fill = node.optional(2)
         return movement.pad(x, widths, fill if fill and fill.size else node.get("value", 0))
     x = movement.crop(x, widths)
-    for axis, (before, after) in enumerate(widths):
-        if before > 0 or after > 0:
-            added = (max(before, 0), max(after, 0))
-            sources = np.pad(np.arange(x.shape[axis]), added, mode)  # type: ignore[call-overload]
-            x = movement.take(x, Tensor(sources), axis)
+    for axis, pair in enumerate(widths):
+        before, after = (width if at_most(0, width) else 0 for width in pair)
+        if not surely_equal(before + after, 0):
+            x = movement.take(x, _padding_sources(x.shape[axis], before, after, mode), axis)
     return x
+
+
+def _padding_sources(size: int, before: int, after: int, mode: str) -> Tensor:
+    """The element that each position of a padded axis repeats."""
+    if is_static(size, before, after) or not at_most(1, size):
+        return Tensor(np.pad(np.arange(size), (int(before), int(after)), mode))  # type: ignore[call-overload]
+    at = movement.count_to(before + size + after) - before
+    if mode == "edge":
+        return binary("min", binary("max", at, 0), size - 1)
+    if mode == "wrap":
+        return binary("mod", at, size)
+    period = larger(2 * size - 2, 1)
+    at = binary("mod", at, period)
+    return binary("min", at, -at + period)
 
 
 @converts("Trilu")

@@ -3,25 +3,26 @@
 import math
 from collections import Counter
 
-import numpy as np
 from tvm import relax, te
 
 from tvm_ext.errors import Error
 from tvm_ext.frontend import movement
 from tvm_ext.frontend.converters.registry import Node, converts
-from tvm_ext.frontend.tensor import Tensor, reduce
+from tvm_ext.frontend.sizes import broadcast_shapes, same, surely_empty
+from tvm_ext.frontend.tensor import Tensor, conformed, reduce
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    if a.dtype != b.dtype or not a.rank or not b.rank or a.shape[-1] != b.shape[-min(2, b.rank)]:
+    fits = a.dtype == b.dtype and a.rank and b.rank and same(a.shape[-1], b.shape[-min(2, b.rank)])
+    if not fits:
         raise Error(f"cannot multiply the matrices {a} and {b}")
-    try:
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    except ValueError:
-        raise Error(f"the batch dimensions of {a} and {b} do not broadcast") from None
-    if a.size == 0 or b.size == 0:
-        columns = b.shape[-1:] if b.rank > 1 else ()
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    if batch is None:
+        raise Error(f"the batch dimensions of {a} and {b} do not broadcast")
+    columns = b.shape[-1:] if b.rank > 1 else ()
+    if surely_empty(a.shape + b.shape):
         return movement.broadcast(a.like(0), batch + a.shape[-2:-1] + columns)
+    a, b = conformed(a, batch + a.shape[-2:]), conformed(b, batch + a.shape[-1:] + columns)
     return Tensor.emit(relax.op.matmul(a.expr, b.expr))
 
 
@@ -45,7 +46,7 @@ def gemm(node: Node) -> Tensor:
     # As in BLAS, C is not read when beta is zero.
     if c is not None and beta != 0:
         result += _scaled(c.cast("float64") if is_fractional else c, beta)
-        if result.shape != product.shape:
+        if not same(result.shape, product.shape):
             raise Error(f"C of {c} does not broadcast to the product, {product}")
     return result.cast(a.dtype)
 
@@ -97,7 +98,7 @@ def _diagonal(term: Term) -> Term:
     sizes = dict(zip(labels, x.shape, strict=True))
     if len(sizes) == x.rank:
         return term
-    if tuple(sizes[label] for label in labels) != x.shape:
+    if not same([sizes[label] for label in labels], x.shape):
         raise Error(f"axes of {x} with one label differ in size")
 
     def diagonal(source: te.Tensor) -> te.Tensor:
@@ -131,7 +132,9 @@ def _contract(left: Term, right: Term, kept: set[str]) -> Term:
     sizes: dict[str, int] = {}
     for x, labels in (left, right):
         for label, size in zip(labels, x.shape, strict=True):
-            (sizes[label],) = np.broadcast_shapes((sizes.get(label, 1),), (size,))
+            if not (common := broadcast_shapes([sizes.get(label, 1)], [size])):
+                raise Error(f"the axes with the label {label!r} differ in size")
+            (sizes[label],) = common
 
     def matrices(term: Term, first: list[str], second: list[str]) -> Tensor:
         x = _arranged(term, batch + first + second)

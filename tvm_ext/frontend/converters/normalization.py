@@ -7,6 +7,7 @@ from tvm_ext.errors import Error
 from tvm_ext.frontend import dtypes, movement
 from tvm_ext.frontend.converters.registry import Node, converts
 from tvm_ext.frontend.converters.windows import Windows
+from tvm_ext.frontend.sizes import same
 from tvm_ext.frontend.tensor import Tensor, binary, reduce, unary, where
 
 
@@ -29,7 +30,7 @@ def _affine(x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
     result = x * scale.cast(x.dtype)
     if bias is not None:
         result += bias.cast(x.dtype)
-    if result.shape != x.shape:
+    if not same(result.shape, x.shape):
         raise Error(f"the scale {scale} or the bias does not broadcast to {x}")
     return result
 
@@ -68,7 +69,7 @@ def instance_norm(node: Node) -> Tensor:
 @converts("GroupNormalization")
 def group_norm(node: Node) -> Tensor:
     x, groups = _stashed(node), node.attributes["num_groups"]
-    if groups < 1 or x.shape[1] % groups:
+    if groups < 1 or not same(x.shape[1] % groups, 0):
         raise Error(f"the channels of {x} do not form {groups} groups")
     grouped = (x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:]))
     _, centred, variance = _moments(movement.reshape(x, grouped), [2, 3])

@@ -1,5 +1,7 @@
 """ArgMax, ArgMin and TopK. NaN counts as the largest value, and ties go to the lower index."""
 
+import math
+
 import numpy as np
 from tvm import te
 
@@ -7,6 +9,7 @@ from tvm_ext.errors import Error
 from tvm_ext.frontend import folding, movement
 from tvm_ext.frontend.converters.indexing import take_along
 from tvm_ext.frontend.converters.registry import Node, converts
+from tvm_ext.frontend.sizes import at_most, surely_empty
 from tvm_ext.frontend.tensor import Tensor, binary, reduce, unary, where
 
 _TOP_K_BLOCK = 64
@@ -14,7 +17,7 @@ _TOP_K_BLOCK = 64
 
 def positions(x: Tensor, axis: int) -> Tensor:
     """Each element's index along `axis`, shaped to broadcast against `x`."""
-    return movement.along(Tensor(np.arange(x.shape[axis], dtype=np.int64)), axis, x.rank)
+    return movement.along(movement.count_to(x.shape[axis]), axis, x.rank)
 
 
 def matches(x: Tensor, extreme: Tensor) -> Tensor:
@@ -34,7 +37,7 @@ def arg_extreme(name: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
 def arg_reduce(node: Node) -> Tensor:
     x = node[0]
     axis = x.axis(node.get("axis", 0))
-    if x.shape[axis] == 0:
+    if not at_most(1, x.shape[axis]):
         raise Error(f"axis {axis} of {x} is empty")
     name = node.op_type.removeprefix("Arg").lower()
     index = arg_extreme(name, x, axis, last=bool(node.get("select_last_index")))
@@ -48,14 +51,15 @@ def top_k(node: Node) -> list[Tensor]:
     x = node[0]
     axis = x.axis(node.get("axis", -1))
     (k,) = node.numbers(1, "k")
-    if not 0 <= k <= x.shape[axis]:
+    k = int(k)
+    if not at_most(0, k, x.shape[axis]):
         raise Error(f"k={k} is out of range for axis {axis} of {x}")
-    if k == 0 or x.size == 0:
+    if k == 0 or surely_empty(x.shape):
         empty = movement.select(x, {axis: range(k)})
         return [empty, empty.cast("int64")]
     order = [other for other in range(x.rank) if other != axis] + [axis]
     moved = movement.transpose(x, order)
-    rows = movement.reshape(moved, (x.size // x.shape[axis], x.shape[axis]))
+    rows = movement.reshape(moved, (math.prod(moved.shape[:-1]), x.shape[axis]))
     return [
         movement.transpose(
             movement.reshape(result, (*moved.shape[:-1], k)), np.argsort(order).tolist()
@@ -74,13 +78,13 @@ def _best(rows: Tensor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
     if length <= 2 * block:
         indices = _best_by_counting(rows, k, largest)
         return _pick(rows, indices), indices
-    blocks = -(-length // block)
+    blocks = (length + block - 1) // block
     # The padding comes last, so it loses even a tie with the worst value.
     last = np.nan if rows.is_float else folding.highest(rows.dtype)
     worst = folding.lowest(rows.dtype) if largest else last
     padded = movement.pad(rows, [(0, 0), (0, blocks * block - length)], worst)
     winners, within = _best(movement.reshape(padded, (count * blocks, block)), k, largest)
-    starts = Tensor(np.repeat(np.arange(blocks, dtype=np.int64) * block, k))
+    starts = movement.count_to(blocks * k) / k * block
     origins = movement.reshape(within, (count, blocks * k)) + starts
     values, chosen = _best(movement.reshape(winners, origins.shape), k, largest)
     return values, _pick(origins, chosen)

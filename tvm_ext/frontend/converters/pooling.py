@@ -10,6 +10,7 @@ from tvm_ext.frontend import folding, movement
 from tvm_ext.frontend.converters.ordering import matches
 from tvm_ext.frontend.converters.registry import Node, converts
 from tvm_ext.frontend.converters.windows import Windows
+from tvm_ext.frontend.sizes import surely_equal
 from tvm_ext.frontend.tensor import Tensor, binary, reduce, unary, where
 
 _NO_INDEX = np.iinfo(np.int64).max
@@ -23,13 +24,13 @@ def max_pool(node: Node) -> list[Tensor]:
     if not node.wants(1):
         return [result]
     plane = math.prod(windows.sizes)
-    offsets = Tensor(np.arange(plane, dtype=np.int64).reshape(1, 1, *windows.sizes))
+    offsets = movement.reshape(movement.count_to(plane), (1, 1, *windows.sizes))
     found = matches(gathered, movement.along(result, 0, gathered.rank))
     candidates = where(found, windows.gather(offsets, _NO_INDEX), _NO_INDEX)
     index = reduce("min", candidates, windows.kernel_axes, keepdims=False)
     if node.get("storage_order"):
         index = _column_major(index, windows.sizes)
-    planes = Tensor(np.arange(math.prod(x.shape[:2]), dtype=np.int64).reshape(x.shape[:2]) * plane)
+    planes = movement.reshape(movement.count_to(math.prod(x.shape[:2])), x.shape[:2]) * plane
     return [result, index + movement.along(planes, 0, x.rank)]
 
 
@@ -44,19 +45,31 @@ def _column_major(offset: Tensor, sizes: tuple[int, ...]) -> Tensor:
 @converts("AveragePool")
 def average_pool(node: Node) -> Tensor:
     x, windows = node[0].widened(), Windows.of(node, node.attributes["kernel_shape"])
-    divisor = np.ones((), np.int64)
-    for axis, (before, after) in enumerate(windows.pads):
-        starts = np.arange(windows.counts[axis]) * windows.strides[axis] - before
-        taps = starts[:, None] + np.arange(windows.kernel[axis]) * windows.dilations[axis]
-        # What `ceil_mode` adds beyond the pads never counts, as in PyTorch. Dilated windows have
-        # no such precedent, and ONNX's own tests count it where onnxruntime does not.
-        overhangs = (taps >= windows.sizes[axis] + after).any()
-        if node.get("count_include_pad") and overhangs and windows.dilations[axis] > 1:
-            raise Error("count_include_pad is ambiguous with both dilations and ceil_mode")
-        low, high = (-before, after) if node.get("count_include_pad") else (0, 0)
-        counted = ((taps >= low) & (taps < windows.sizes[axis] + high)).sum(axis=1)
-        divisor = np.multiply.outer(divisor, counted[:1] if len(set(counted)) == 1 else counted)
-    return (windows.reduce("sum", x, 0) / x.like(divisor)).cast(node[0].dtype)
+    divisor = Tensor(np.ones((), np.int64))
+    for axis in range(len(windows.sizes)):
+        counted = _counted(windows, axis, bool(node.get("count_include_pad")))
+        divisor *= movement.along(counted, 2 + axis, x.rank)
+    return (windows.reduce("sum", x, 0) / divisor.cast(x.dtype)).cast(node[0].dtype)
+
+
+def _counted(windows: Windows, axis: int, with_pads: bool) -> Tensor:
+    """The taps that count in each window along `axis`, or one number if they are all alike."""
+    size, count, (before, after) = windows.sizes[axis], windows.counts[axis], windows.pads[axis]
+    stride, dilation = windows.strides[axis], windows.dilations[axis]
+    # What `ceil_mode` adds beyond the pads never counts, as in PyTorch. Dilated windows have
+    # no such precedent, and ONNX's own tests count it where onnxruntime does not.
+    end = (count - 1) * stride - before + windows.spans[axis]
+    if with_pads and windows.ceil_mode and dilation > 1 and count and end > size + after:
+        raise Error("count_include_pad is ambiguous with both dilations and ceil_mode")
+    if not windows.ceil_mode and (with_pads or surely_equal(before + after, 0)):
+        return Tensor(np.array([windows.kernel[axis]], np.int64))
+    starts = movement.along(movement.count_to(count), 0, 2) * stride - before
+    taps = starts + movement.count_to(windows.kernel[axis]) * dilation
+    low, high = (-before, size + after) if with_pads else (0, size)
+    inside = binary("logical_and", taps > low - 1, taps < high)
+    counted = reduce("sum", inside.cast("int64"), [1], keepdims=False)
+    is_uniform = counted.array is not None and len(set(counted.array)) == 1
+    return movement.select(counted, {0: range(1)}) if is_uniform else counted
 
 
 @converts("LpPool", "GlobalLpPool")

@@ -1,10 +1,9 @@
 """Linear quantisation to and from integers of 8 bits or more."""
 
-import numpy as np
-
 from tvm_ext.errors import Error
 from tvm_ext.frontend import dtypes, folding, movement
 from tvm_ext.frontend.converters.registry import Node, converts
+from tvm_ext.frontend.sizes import same
 from tvm_ext.frontend.tensor import Tensor, binary, reduce, unary, where
 
 
@@ -15,13 +14,13 @@ def _aligned(parameter: Tensor, node: Node) -> Tensor:
         return movement.reshape(parameter, ())
     axis = x.axis(node.get("axis", 1))
     if block:
-        return movement.take(parameter, Tensor(np.arange(x.shape[axis]) // block), axis)
-    if parameter.shape != (x.shape[axis],):
+        return movement.take(parameter, movement.count_to(x.shape[axis]) / block, axis)
+    if not same(parameter.shape, (x.shape[axis],)):
         raise Error(f"the scale or zero point {parameter} does not fit axis {axis} of {x}")
     return movement.along(parameter, axis, x.rank)
 
 
-def _saturate(x: Tensor, dtype: str) -> Tensor:
+def saturate(x: Tensor, dtype: str) -> Tensor:
     if dtype not in dtypes.INTEGERS:
         raise Error(f"unsupported element type {dtype}")
     return binary("min", binary("max", x, folding.lowest(dtype)), folding.highest(dtype)).cast(
@@ -41,7 +40,7 @@ def quantize(node: Node) -> Tensor:
     steps = unary("round", (node[0].cast(precision) / scale.cast(precision)).widened())
     if zero is not None:
         steps += _aligned(zero, node).cast(steps.dtype)
-    return _saturate(steps, dtype)
+    return saturate(steps, dtype)
 
 
 @converts("DequantizeLinear")
@@ -60,5 +59,5 @@ def quantize_dynamically(node: Node) -> list[Tensor]:
     high = binary("max", reduce("max", x, range(x.rank), keepdims=False), 0)
     # All zeros would give a scale of zero; onnxruntime uses one.
     scale = where(binary("not_equal", high, low), (high - low) / 255, 1)
-    zero = _saturate(unary("round", -low / scale), "uint8")
-    return [_saturate(unary("round", x / scale) + zero.cast(x.dtype), "uint8"), scale, zero]
+    zero = saturate(unary("round", -low / scale), "uint8")
+    return [saturate(unary("round", x / scale) + zero.cast(x.dtype), "uint8"), scale, zero]

@@ -7,9 +7,12 @@ import numpy as np
 
 from tvm_ext.frontend import movement
 from tvm_ext.frontend.converters.registry import Node, converts
+from tvm_ext.frontend.sizes import is_static, surely_empty
 from tvm_ext.frontend.tensor import Tensor, binary, normalize_axes, reduce, unary, where
 
 _SCAN_BLOCK = 32
+_DYNAMIC_SCAN_LEVELS = 3
+"""Levels of blocks in a scan of unknown length. The work stays linear up to 2^30 elements."""
 
 
 def _axes(node: Node) -> list[int]:
@@ -77,7 +80,7 @@ def accumulation(node: Node) -> Tensor:
 def running(node: Node) -> Tensor:
     x = node[0].widened()
     (axis,) = normalize_axes(node.numbers(1), x.rank)
-    if x.size == 0:
+    if surely_empty(x.shape):
         return node[0]
     flipped = [axis] if node.get("reverse") else []
     rows = (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
@@ -86,7 +89,7 @@ def running(node: Node) -> Tensor:
     return movement.flip(movement.reshape(result, x.shape), flipped).cast(node[0].dtype)
 
 
-def _scan(name: str, x: Tensor, exclusive: bool) -> Tensor:
+def _scan(name: str, x: Tensor, exclusive: bool, level: int = 0) -> Tensor:
     """Scans the middle of three axes: masked reductions within blocks, then across them.
 
     That is linear work made of plain reductions, which every target can run in parallel.
@@ -97,15 +100,16 @@ def _scan(name: str, x: Tensor, exclusive: bool) -> Tensor:
         array = (np.cumsum if name == "sum" else np.cumprod)(x.array, 1, x.dtype)
         shift = int(bool(exclusive))
         return movement.pad(Tensor(array), [(0, 0), (shift, -shift), (0, 0)], identity)
-    if length <= _SCAN_BLOCK:
-        earlier = Tensor(np.tri(length, k=-1 if exclusive else 0, dtype=bool)[:, :, None])
+    if length <= _SCAN_BLOCK if is_static(length) else level == _DYNAMIC_SCAN_LEVELS:
+        own, other = (movement.along(movement.count_to(length), axis, 3) for axis in (0, 1))
+        earlier = binary("less_than" if exclusive else "less_equal", other, own)
         terms = where(earlier, movement.reshape(x, (outer, 1, length, inner)), identity)
         return reduce(name, terms, [2], keepdims=False)
-    count = -(-length // _SCAN_BLOCK)
+    count = (length + _SCAN_BLOCK - 1) // _SCAN_BLOCK
     padded = movement.pad(x, [(0, 0), (0, count * _SCAN_BLOCK - length), (0, 0)], identity)
     blocks = movement.reshape(padded, (outer * count, _SCAN_BLOCK, inner))
     totals = movement.reshape(reduce(name, blocks, [1]), (outer, count, inner))
-    carried = movement.reshape(_scan(name, totals, exclusive=True), (outer * count, 1, inner))
+    carried = movement.reshape(_scan(name, totals, True, level + 1), (outer * count, 1, inner))
     combine = "elementwise_add" if name == "sum" else "elementwise_mul"
     result = binary(combine, _scan(name, blocks, exclusive), carried)
-    return movement.select(movement.reshape(result, padded.shape), {1: range(length)})
+    return movement.select(movement.reshape(result, padded.shape), {1: movement.Span(0, length)})

@@ -55,7 +55,7 @@ class Node:
 
     def constant(self, position: int) -> np.ndarray:
         """An operand that the converter lists in its `constant_operands`."""
-        array = self[position].array
+        array = self[position].specialised().array
         if array is None:
             raise Error(
                 f"input {position} must be known at compile time, but it depends on tensor data"
@@ -63,11 +63,13 @@ class Node:
         return array
 
     def numbers(self, position: int, attribute: str = "", default: Any = None) -> Any:
-        """A list given as an operand or, as in older opsets, as `attribute`."""
+        """A list given as an operand or, as in older opsets, as `attribute`. It may hold Sizes."""
         if attribute in self.attributes:
             return np.ravel(self.attributes[attribute]).tolist()
         if self.optional(position) is None:
             return default
+        if (sizes := self[position].sizes) is not None and not self[position].is_float:
+            return sizes.ravel().tolist()
         return self.constant(position).ravel().tolist()
 
     def wants(self, output: int) -> bool:

@@ -1,13 +1,14 @@
 """Resize and Upsample, one axis at a time: each is a gather with weights found at import."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tvm_ext.errors import Error
 from tvm_ext.frontend import folding, movement
 from tvm_ext.frontend.converters.registry import Node, converts
+from tvm_ext.frontend.sizes import are_natural, as_index, at_most, is_static, surely_equal
 from tvm_ext.frontend.tensor import Tensor, binary, normalize_axes, reduce, unary, where
 
 _MAX_UNROLLED_TAPS = 4
@@ -37,6 +38,11 @@ def resize(node: Node) -> Tensor:
         x = x.widened() if x.is_float else x.cast("float64")
     outside = []
     for axis in _axes(node):
+        if not is_static(axis.old_size, axis.new_size):
+            if (resized := _resize_dynamic(x, axis, transform, node)) is not None:
+                x = resized
+                continue
+            axis = replace(axis, old_size=int(axis.old_size), new_size=int(axis.new_size))
         if axis.new_size == 0:
             x = movement.select(x, {axis.index: range(0)})
             continue
@@ -71,13 +77,12 @@ def _axes(node: Node) -> list[_Axis]:
         region, scales, sizes = (node.numbers(position, default=[]) for position in (1, 2, 3))
     if bool(scales) == bool(sizes) or len(scales or sizes) != len(indices):
         raise Error(f"needs either scales or sizes, one for each of {len(indices)} axes")
-    if (scales and min(scales) <= 0) or (sizes and min(sizes) < 0):
+    if (scales and min(scales) <= 0) or not are_natural(sizes):
         raise Error(f"cannot resize by {scales or sizes}")
     if scales:
-        # In float32, like ONNX's shape inference: 10 * 0.7f is 7 there, but less in float64.
-        sizes = (np.array(old, np.float32) * np.array(scales, np.float32)).astype(int).tolist()
+        sizes = list(map(_scaled, old, scales))
     else:
-        scales = [new / max(size, 1) for new, size in zip(sizes, old, strict=True)]
+        scales = list(map(_ratio, sizes, old))
         policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
         if policy != "stretch":
             scales = [min(scales) if policy == "not_larger" else max(scales)] * len(old)
@@ -88,6 +93,54 @@ def _axes(node: Node) -> list[_Axis]:
         _Axis(index, old[i], sizes[i], scales[i], (region[i], region[len(old) + i]))
         for i, index in enumerate(indices)
     ]
+
+
+def _scaled(size: int, scale: float) -> int:
+    if not is_static(size) and scale.is_integer() and at_most(size * int(scale), 1 << 24):
+        return size * int(scale)
+    # In float32, like ONNX's shape inference: 10 * 0.7f is 7 there, but less in float64.
+    return int(np.float32(int(size)) * np.float32(scale))
+
+
+def _ratio(new: int, old: int) -> float:
+    if not is_static(old):
+        ratio = as_index(new).divided_exactly(as_index(old))
+        if ratio is not None and ratio.constant:
+            return ratio.constant
+    return int(new) / max(int(old), 1)
+
+
+def _resize_dynamic(x: Tensor, axis: _Axis, transform: str, node: Node) -> Tensor | None:
+    """Enlarging by a whole number treats each pixel alike, so one small table serves any size."""
+    factor, size = int(axis.scale), axis.old_size
+    if transform == "tf_crop_and_resize" or not surely_equal(axis.new_size, size * factor):
+        return None
+    if factor == 1 and axis.scale == 1:
+        return x
+    if factor != axis.scale or transform == "align_corners" or node.get("exclude_outside"):
+        return None
+    # The outputs of the middle one of five pixels, whose filters reach no border.
+    small = _Axis(axis.index, 5, 5 * factor, axis.scale, axis.region)
+    sources = _source_coordinates(small, transform)[2 * factor : 3 * factor]
+    head, tail = x.shape[: axis.index + 1], x.shape[axis.index + 1 :]
+    shape = (*head[:-1], axis.new_size, *tail)
+
+    def pixels(taps: np.ndarray) -> Tensor:
+        if (taps == 2).all():
+            return movement.broadcast(
+                movement.reshape(x, (*head, 1, *tail)), (*head, factor, *tail)
+            )
+        at = movement.along(movement.count_to(size), 0, 2) + Tensor(taps.astype(np.int64) - 2)
+        return movement.take(x, binary("min", binary("max", at, 0), size - 1), axis.index)
+
+    if node.get("mode", "nearest") == "nearest":
+        return movement.reshape(pixels(_round(sources, node, small)), shape)
+    taps, weights = _filter(small, sources, node)
+    terms = (
+        pixels(indices) * movement.along(x.like(factors), axis.index + 1, x.rank + 1)
+        for indices, factors in zip(taps.T, weights.T, strict=True)
+    )
+    return movement.reshape(functools.reduce(Tensor.__add__, terms), shape)
 
 
 def _source_coordinates(axis: _Axis, transform: str) -> np.ndarray:
@@ -134,7 +187,8 @@ def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
     return np.select([distance <= 1, distance < 2], [near, far], 0)
 
 
-def _interpolate(x: Tensor, axis: _Axis, sources: np.ndarray, node: Node) -> Tensor:
+def _filter(axis: _Axis, sources: np.ndarray, node: Node) -> tuple[np.ndarray, np.ndarray]:
+    """For each source coordinate, the pixels that it blends and their weights."""
     is_cubic = node.get("mode") == "cubic"
     # Antialiasing stretches the filter over all the pixels that merge into one.
     shrink = min(axis.scale, 1.0) if node.get("antialias") else 1.0
@@ -149,12 +203,16 @@ def _interpolate(x: Tensor, axis: _Axis, sources: np.ndarray, node: Node) -> Ten
         weights[(taps < 0) | (taps >= axis.old_size)] = 0
     totals = weights.sum(axis=1, keepdims=True)
     weights /= np.where(totals == 0, 1, totals)
-    taps = np.clip(taps, 0, axis.old_size - 1)
+    return np.clip(taps, 0, axis.old_size - 1), weights
+
+
+def _interpolate(x: Tensor, axis: _Axis, sources: np.ndarray, node: Node) -> Tensor:
+    taps, weights = _filter(axis, sources, node)
 
     def weighted(indices: np.ndarray, factors: np.ndarray) -> Tensor:
         pixels = movement.take(x, Tensor(indices), axis.index)
         return pixels * movement.along(x.like(factors), axis.index, pixels.rank)
 
-    if 2 * reach > _MAX_UNROLLED_TAPS:
+    if taps.shape[1] > _MAX_UNROLLED_TAPS:
         return reduce("sum", weighted(taps, weights), [axis.index + 1], keepdims=False)
     return functools.reduce(Tensor.__add__, map(weighted, taps.T, weights.T))

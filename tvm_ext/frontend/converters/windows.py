@@ -8,6 +8,7 @@ from tvm import te, tirx
 from tvm_ext.errors import Error
 from tvm_ext.frontend import movement
 from tvm_ext.frontend.converters.registry import Node
+from tvm_ext.frontend.sizes import are_natural, is_static, larger, surely_empty
 from tvm_ext.frontend.tensor import Tensor, reduce
 
 
@@ -26,7 +27,7 @@ class Windows:
     def as_written(node: Node, kernel: Sequence[int]) -> "Windows":
         """The windows over the first input, with the explicit pads only."""
         sizes = node[0].shape[2:]
-        rank = len(sizes)
+        rank, kernel = len(sizes), list(map(int, kernel))
         strides, dilations = (tuple(node.get(n) or [1] * rank) for n in ("strides", "dilations"))
         pads = node.get("pads") or [0] * 2 * rank
         if not rank or {len(kernel), len(strides), len(dilations), len(pads) / 2} != {rank}:
@@ -43,13 +44,13 @@ class Windows:
         mode = auto_pad(node)
         if mode != "NOTSET":
             totals = [
-                0 if mode == "VALID" else max(0, (-(-size // stride) - 1) * stride + span - size)
+                0 if mode == "VALID" else larger(0, (size - 1) // stride * stride + span - size)
                 for size, stride, span in zip(
                     windows.sizes, windows.strides, windows.spans, strict=True
                 )
             ]
             windows = replace(windows, pads=tuple(split_padding(n, mode) for n in totals))
-        if min(windows.counts) < 0:
+        if not are_natural(windows.counts):
             raise Error(f"the kernel {list(kernel)} is larger than {node[0]} with its padding")
         return windows
 
@@ -66,7 +67,7 @@ class Windows:
             self.sizes, self.spans, self.strides, self.pads, strict=True
         ):
             slack = before + size + after - span
-            steps = -(-slack // stride) if self.ceil_mode else slack // stride
+            steps = (slack + stride - 1) // stride if self.ceil_mode else slack // stride
             # Rounding up adds no window that would start beyond the data.
             is_outside = self.ceil_mode and steps * stride >= before + size
             counts.append(steps if is_outside else steps + 1)
@@ -76,14 +77,14 @@ class Windows:
         """The windows of `x`, shaped (batch, channel, *counts, *kernel), padded with `fill`."""
         rank = len(self.sizes)
         shape = (*x.shape[:2], *self.counts, *self.kernel)
-        if x.size == 0 or 0 in shape:
+        if surely_empty(x.shape + shape):
             return movement.broadcast(x.like(fill), shape)
-        widths = [
-            (before, max(0, (count - 1) * stride + span - size - before))
-            for size, span, stride, count, (before, _) in zip(
-                self.sizes, self.spans, self.strides, self.counts, self.pads, strict=True
-            )
-        ]
+        widths = []
+        for axis, (before, after) in enumerate(self.pads):
+            stride, size = self.strides[axis], self.sizes[axis]
+            needed = (self.counts[axis] - 1) * stride + self.spans[axis] - size - before
+            enough = after + (stride - 1) * self.ceil_mode
+            widths.append((before, max(0, needed) if is_static(needed) else enough))
 
         def windows(source: te.Tensor) -> te.Tensor:
             def element(*index: tirx.Var) -> object:
