@@ -1,4 +1,3 @@
-import subprocess
 import sys
 from itertools import permutations
 
@@ -10,6 +9,7 @@ from tvm import te, tirx
 from tvm.script import tirx as T
 
 from tvm_ext import Error
+from tvm_ext.emulator.process import Outcome, run_emulated
 from tvm_ext.passes import BindThreads, VerifyLaunches
 from tvm_ext.passes.launches import LaunchGeometry, find, launches_of
 
@@ -255,9 +255,8 @@ def test_dlight_schedules_compile_to_the_same_launches():
 @pytest.fixture(scope="module")
 def outputs(tmp_path_factory):
     path = tmp_path_factory.mktemp("bound") / "outputs.npz"
-    command = [sys.executable, "-m", "tvm_ext", "emulate", sys.executable, kernels.__file__, path]
-    finished = subprocess.run(command, capture_output=True, text=True)
-    assert finished.returncode == 0, finished.stderr
+    command = [sys.executable, kernels.__file__, path]
+    assert run_emulated(list(map(str, command))) == Outcome(status=0, faults=[])
     return np.load(path)
 
 
