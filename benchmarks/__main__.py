@@ -1,13 +1,13 @@
 """Time tvm-ext beside its peers, and print Markdown tables."""
 
 import argparse
-import re
 import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks.engines import PEERS
 from benchmarks.harness import Harness
+from benchmarks.options import pattern, positive
 from benchmarks.report import describe_machine
 from benchmarks.suites import broadcast, graphs, models, scaling
 
@@ -28,27 +28,14 @@ def _engines(text: str) -> list[str]:
     return names
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
-def _pattern(text: str) -> re.Pattern[str]:
-    try:
-        return re.compile(text)
-    except re.error as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("suites", nargs="+", choices=SUITES, metavar="SUITE", help=", ".join(SUITES))
-    add("--only", type=_pattern, default="", metavar="REGEX", help="cases whose names match")
+    add("--only", type=pattern, default="", metavar="REGEX", help="cases whose names match")
     add("--engines", type=_engines, default=ENGINES, metavar="A,B", help=", ".join(ENGINES))
-    add("--threads", type=_positive, default=2, metavar="N", help="default: 2")
-    add("--rounds", type=_positive, default=5, metavar="N", help="default: 5")
+    add("--threads", type=positive, default=2, metavar="N", help="default: 2")
+    add("--rounds", type=positive, default=5, metavar="N", help="default: 5")
     options = parser.parse_args()
 
     print(describe_machine(options.threads, options.rounds), flush=True)

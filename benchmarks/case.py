@@ -1,13 +1,23 @@
-"""One model with its inputs, and how its outputs are checked."""
+"""One model with its inputs, and how its outputs are checked.
 
-from collections.abc import Sequence
+The GPU benchmark uses this on machines without onnx, so that is imported only where it is needed.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import onnx
+
+if TYPE_CHECKING:
+    import onnx
 
 TOLERANCE = 1e-4
+
+Layouts = dict[str, tuple[list[int], str]]
+"""Shapes and dtypes, by name."""
 
 
 @dataclass(frozen=True)
@@ -20,41 +30,58 @@ class Case:
     moved_bytes: int = 0
 
 
-def case_of(name: str, model: onnx.ModelProto, directory: Path) -> Case:
+def case_of(name: str, model: "onnx.ModelProto", directory: Path) -> Case:
     """Save a graph of static shapes in `directory`, and give it seeded inputs."""
     path = directory / f"{name}.onnx"
-    onnx.save(model, path)
-    generator = np.random.default_rng(0)
+    path.write_bytes(model.SerializeToString())
+    return Case(name, path, random_inputs(layouts(model.graph.input)), moved_bytes(model))
+
+
+def moved_bytes(model: "onnx.ModelProto") -> int:
+    import onnx
+
     graph = model.graph
-    inputs = {value.name: _random_input(value, generator) for value in graph.input}
-    moved_bytes = (
-        sum(array.nbytes for array in inputs.values())
-        + sum(onnx.numpy_helper.to_array(tensor).nbytes for tensor in graph.initializer)
-        + sum(int(np.prod(_shape(value))) * _dtype(value).itemsize for value in graph.output)
-    )
-    return Case(name, path, inputs, moved_bytes)
+    ends = layouts([*graph.input, *graph.output]).values()
+    constants = sum(onnx.numpy_helper.to_array(tensor).nbytes for tensor in graph.initializer)
+    return constants + sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in ends)
 
 
-def parse_graph(text: str) -> onnx.ModelProto:
+def parse_graph(text: str) -> "onnx.ModelProto":
+    import onnx
+
     return onnx.parser.parse_model('<ir_version: 9, opset_import: ["" : 18]>\n' + text)
 
 
-def _shape(value: onnx.ValueInfoProto) -> list[int]:
-    return [dimension.dim_value for dimension in value.type.tensor_type.shape.dim]
+def layouts(values: "Iterable[onnx.ValueInfoProto]") -> Layouts:
+    import onnx
+
+    types = {value.name: value.type.tensor_type for value in values}
+    return {
+        name: (
+            [dimension.dim_value for dimension in each.shape.dim],
+            onnx.helper.tensor_dtype_to_np_dtype(each.elem_type).name,
+        )
+        for name, each in types.items()
+    }
 
 
-def _dtype(value: onnx.ValueInfoProto) -> np.dtype:
-    return onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+def random_inputs(inputs: Layouts) -> dict[str, np.ndarray]:
+    generator = np.random.default_rng(0)
+    return {
+        name: _random_input(name, shape, np.dtype(dtype), generator)
+        for name, (shape, dtype) in inputs.items()
+    }
 
 
-def _random_input(value: onnx.ValueInfoProto, generator: np.random.Generator) -> np.ndarray:
-    shape, dtype = _shape(value), _dtype(value)
+def _random_input(
+    name: str, shape: list[int], dtype: np.dtype, generator: np.random.Generator
+) -> np.ndarray:
     if dtype.kind == "b":
         return np.asarray(generator.random(shape) < 0.8)
     if dtype.kind in "iu":
         # Bytes are pixels. Wider integers may be indices, for which 0 and 1 are always valid.
         return generator.integers(0, 256 if dtype.itemsize == 1 else 2, shape).astype(dtype)
-    if value.name.startswith("pos_"):
+    if name.startswith("pos_"):
         return generator.uniform(0.1, 1, shape).astype(dtype)
     return generator.standard_normal(shape, np.float32).astype(dtype)
 

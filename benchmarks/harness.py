@@ -1,35 +1,17 @@
 """The method that every suite shares: check the outputs, then time the engines in turns."""
 
 import re
-import statistics
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import engines
 from benchmarks.case import TOLERANCE, Case, relative_error
+from benchmarks.result import Result
 from benchmarks.worker import EngineFailed, EngineMissing, Worker
-
-
-@dataclass
-class Result:
-    """One engine on one case. With a `problem` (skipped, failed or wrong) it has no times."""
-
-    problem: str | None = None
-    compile_seconds: float | None = None
-    launches: int | None = None
-    error: float | None = None
-    round_medians: list[float] = field(default_factory=list)
-
-    @property
-    def seconds(self) -> float | None:
-        if self.problem or not self.round_medians:
-            return None
-        return statistics.median(self.round_medians)
 
 
 class Harness:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.harness import Result
+from benchmarks.result import Result
 
 PACKAGES = ("tvm-ext", "apache-tvm", "onnxruntime", "openvino", "torch", "jax", "numpy")
 ABSENT = "-"

@@ -8,7 +8,8 @@ import onnx
 from benchmarks import report
 from benchmarks.case import case_of
 from benchmarks.engines import FLOOR, PEERS
-from benchmarks.harness import Harness, Result
+from benchmarks.harness import Harness
+from benchmarks.result import Result
 
 WORKLOADS = Path(__file__).parents[1] / "workloads"
 UNSEEN = Path(__file__).parents[1] / "unseen"

@@ -7,7 +7,8 @@ import numpy as np
 
 from benchmarks import report
 from benchmarks.case import Case
-from benchmarks.harness import Harness, Result
+from benchmarks.harness import Harness
+from benchmarks.result import Result
 
 REPOSITORY, FILE = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
 VOCABULARY = 30522
@@ -20,11 +21,11 @@ def run(harness: Harness) -> list[str]:
     names = list(filter(harness.wants, SHAPES))
     if not names:
         return ["No model matches."]
-    path = _download()
+    path = download()
     engines = harness.chosen("tvm-ext", "onnxruntime", "openvino", "stock-tvm")
     times, compile_times = [], []
     for name in names:
-        results = harness.measure(Case(name, path, _sentences(*SHAPES[name])), engines)
+        results = harness.measure(Case(name, path, sentences(*SHAPES[name])), engines)
         ours, onnxruntime, stock = (
             results.get(engine, Result()) for engine in ("tvm-ext", "onnxruntime", "stock-tvm")
         )
@@ -52,14 +53,14 @@ def run(harness: Harness) -> list[str]:
     ]
 
 
-def _download() -> Path:
+def download() -> Path:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from huggingface_hub import hf_hub_download  # No other suite needs it installed.
 
     return Path(hf_hub_download(REPOSITORY, FILE))
 
 
-def _sentences(batch: int, tokens: int) -> dict[str, np.ndarray]:
+def sentences(batch: int, tokens: int) -> dict[str, np.ndarray]:
     """Random tokens. Each sentence after the first is shorter than the last, and padded."""
     lengths = tokens - np.arange(batch) * (tokens // (batch + 1))
     return {

@@ -1,0 +1,21 @@
+"""What is known of one engine on one case."""
+
+import statistics
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Result:
+    """With a `problem` (skipped, failed or wrong) it has no times."""
+
+    problem: str | None = None
+    compile_seconds: float | None = None
+    launches: int | None = None
+    error: float | None = None
+    round_medians: list[float] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float | None:
+        if self.problem or not self.round_medians:
+            return None
+        return statistics.median(self.round_medians)
