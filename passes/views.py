@@ -36,7 +36,8 @@ def _as_views(builder: relax.BlockBuilder, call: ir.Call, _source: str) -> ir.Ex
     if call.op.name != "relax.take" or not isinstance(call.args[1], ir.GenericConst):
         return None
     data, indices = call.args[0], call.args[1].value.numpy().ravel().astype("int64")
-    if not has_shape(data) or not indices.size:
+    # An empty gather moves nothing, and Relax's reshape would read its 0 as "keep this size".
+    if not has_shape(data) or 0 in map(static_size, shape_of(call)):
         return None
     axis = int(call.attrs.axis or 0) % data.ty.ndim
     size = static_size(shape_of(data)[axis])

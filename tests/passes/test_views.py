@@ -58,6 +58,12 @@ def test_indices_that_come_at_run_time_are_left_alone():
     tvm.ir.assert_structural_equal(passes.GatherToViews()(mod), mod)
 
 
+@pytest.mark.parametrize(("shape", "indices"), [((3, 12, 0), [1, 5, 9, 2, 6, 10]), ((3, 12), [])])
+def test_an_empty_gather_is_left_alone(shape, indices):
+    mod = module(lambda x: take(x, indices), normal(*shape))
+    tvm.ir.assert_structural_equal(passes.GatherToViews()(mod), mod)
+
+
 def test_the_reason_reaches_the_fused_kernel():
     mod = module(lambda x: relax.op.exp(take(x, SCATTERED)), normal(2, 12))
     result = tvm.transform.Sequential(kernel_passes(HOST))(mod)
