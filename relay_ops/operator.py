@@ -95,7 +95,10 @@ class Operator:
 
     def broadcast(self, call: ir.Call) -> Broadcast:
         shapes = [shape_of(tensor) for tensor in self.tensors(call)]
-        return broadcast(shapes, align([len(shape) for shape in shapes], int(call.attrs["axis"])))
+        ranks, axis = [len(shape) for shape in shapes], int(call.attrs["axis"])
+        # Of three ranks, the middle one leaves the least room for `axis`.
+        align(sorted(set(ranks))[-2:], axis)
+        return broadcast(shapes, align(ranks, axis))
 
     def infer_layout(self, call: ir.Call, layouts: Sequence[str | None]) -> Layouts:
         """Given the operands' layouts, the result's and the ones that the operands must have."""

@@ -64,6 +64,8 @@ def _as_written(value: ir.Expr) -> ir.Expr:
     def hidden(operand: ir.Expr) -> ir.Expr:
         if isinstance(operand, tirx.IntImm):
             return operand
+        if isinstance(operand, tirx.FloatImm):  # a named constant would be put back
+            return tirx.copysign(operand, operand) if operand.value == 0 else operand
         name = ir.Var("operand", operand.ty)
         return tirx.Let(name, operand, name)
 

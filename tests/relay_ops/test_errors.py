@@ -37,6 +37,9 @@ MISTAKES = {
         lambda: ops.max(MATRIX, ROW, axis=2)
     ),
     "min(float32[2, 3], float32[3]): axis must be -1": lambda: ops.min(MATRIX, ROW, axis=-2),
+    "where(bool[], float32[2, 3], float32[3]): axis must be -1 or from 0 to the rank diff": (
+        lambda: ops.where(tensor(dtype="bool"), MATRIX, ROW, axis=2)
+    ),
     "max: axis must be an integer, not 0.5": lambda: ops.max(MATRIX, ROW, axis=0.5),
     "max takes 2 Relax tensors, not (Var)": lambda: ops.max(ROW),
     "max takes 2 Relax tensors, not (Var, float)": lambda: ops.max(ROW, 0.0),

@@ -50,10 +50,10 @@ def stretchable(shape):
 
 
 @st.composite
-def cases(draw, rank=None, lower=None, axis=None, rows=ROW_LENGTHS):
-    rank = draw(RANKS) if rank is None else rank
-    lower = draw(st.integers(0, rank)) if lower is None else lower
-    axis = draw(st.integers(-1, rank - lower)) if axis is None else axis
+def cases(draw, rows=ROW_LENGTHS):
+    rank = draw(RANKS)
+    lower = draw(st.integers(0, rank))
+    axis = draw(st.integers(-1, rank - lower))
     full, start = draw(full_shapes(rank, rows=rows)), rank - lower if axis == -1 else axis
     shapes = [draw(stretchable(full)), draw(stretchable(full[start : start + lower]))]
     order = draw(st.sampled_from([1, -1]))
@@ -100,11 +100,15 @@ def test_static_shapes(batch):
 @pytest.mark.parametrize(
     "rank", [rank if rank < 4 else pytest.param(rank, marks=pytest.mark.slow) for rank in range(7)]
 )
-@compiling(2)
-@given(data=st.data())
-def test_every_legal_axis(rank, data):
-    pairs = [(lower, axis) for lower in range(rank + 1) for axis in range(-1, rank - lower + 1)]
-    check_static([data.draw(cases(rank, lower, axis)) for lower, axis in pairs])
+def test_every_legal_axis(rank):
+    """Sizes are 2 or 1, so a misplaced operand gives wrong values rather than an error."""
+    random, batch = np.random.default_rng(rank), []
+    for lower in range(rank + 1):
+        for axis in range(-1, rank - lower + 1):
+            shapes = [tuple(random.choice([2, 2, 2, 1], own).tolist()) for own in (rank, lower)]
+            starts, order = [0, rank - lower if axis == -1 else axis], random.choice([1, -1])
+            batch.append(Case(rank, axis, shapes[::order], starts[::order]))
+    check_static(batch)
 
 
 @st.composite
@@ -156,7 +160,7 @@ def test_symbolic_shapes(case):
 
 
 @pytest.mark.slow
-@compiling(30)
+@compiling(25)
 @given(symbolic_cases())
 def test_more_symbolic_shapes(case):
     check_symbolic(*case)

@@ -125,6 +125,11 @@ def test_a_new_operator_is_computed_as_written():
         np.testing.assert_array_equal(got, want)
 
 
+def test_a_new_operator_keeps_its_product_with_zero():
+    zeroed = register_operator("zeroed", lambda x: tirx.Mul(x, tirx.const(0, x.ty)))
+    np.testing.assert_array_equal(evaluate(zeroed, np.float32([np.inf, 1]))[0], [np.nan, 0])
+
+
 def test_a_new_operator_stands_for_an_onnx_one():
     model = parse("g (float[2, 1] x, float[2] y) => (float[2, 2] z) { z = com.example.Gap(x, y) }")
     model.opset_import.add(domain="com.example", version=1)
