@@ -110,6 +110,11 @@ def test_matmul_with_an_epilogue(left, right, rule):
     check(lambda a, b, c: R.nn.relu(emit(R.matmul(a, b)) + c), [x, w, bias], [expected], rule)
 
 
+def test_a_long_dot_product_stays_accurate():
+    x, w = np.full((4, 20011), 0.1, "float32"), np.full((20011, 4), 0.7, "float32")
+    check(R.matmul, [x, w], [x.astype("f8") @ w], "matmul", tolerance=1e-6)
+
+
 def test_the_padding_of_a_matmul_makes_no_nan():
     x, w = np.ones((5, 17), "float32"), np.ones((17, 6), "float32")
     x[0, -1], w[-1, 0] = np.inf, np.inf

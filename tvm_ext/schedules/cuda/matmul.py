@@ -7,11 +7,12 @@ number. A block takes a tile of those, and steps through the depth:
     total[m, n] += a[k, m] * b[k, n]                  in registers, or by tensor cores
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tvm import ir, tirx
+from tvm import ir
 
 from tvm_ext.geometry.index import Axis, Index, ceildiv, volume
 from tvm_ext.kernel import nests
@@ -21,7 +22,7 @@ from tvm_ext.schedules.cuda import tensor_cores
 from tvm_ext.schedules.cuda.builder import Builder
 from tvm_ext.schedules.cuda.launch import FULL_DEVICE, THREADS, Member, Position
 from tvm_ext.schedules.cuda.spread import Share, Spread, both, divides, fastest_last
-from tvm_ext.schedules.cuda.thread import ACCESS_BYTES, Thread, element
+from tvm_ext.schedules.cuda.thread import ACCESS_BYTES, Accumulators, Thread, element
 from tvm_ext.schedules.plan import Context, Plan
 from tvm_ext.schedules.rule import Declined
 
@@ -29,6 +30,7 @@ _SIDE = 16
 """Threads along each side of a tile."""
 _DEPTH = 16
 _NARROWEST = 4
+_LONG_SUM = 16384
 
 
 @dataclass(frozen=True)
@@ -132,29 +134,28 @@ class _Matmul:
     def _multiply(
         self, builder: Builder, at: Position, own: Sequence[Index]
     ) -> tuple[Thread, list[list[Value]]]:
-        steps, dtype = range(self._each), self._dtype
-        registers = builder.registers(dtype, self._each**2)
-        zero = builder.constant(const(0, dtype))
-        for slot in range(self._each**2):
-            builder.emit(tirx.BufferStore(registers, zero, [slot]))
-
-        def named(thread: Thread) -> list[Value]:
-            return [thread.name(tirx.BufferLoad(registers, [n])) for n in range(self._each**2)]
-
+        steps, dtype, count = range(self._each), self._dtype, self._each**2
+        # A long sum is carried into float64 after each slice.
+        carries = dtype == "float32" and volume(self._depth).estimate() > _LONG_SUM
+        totals = Accumulators(builder, [const(0, "float64" if carries else dtype)] * count)
         k = Axis(self._step, "k")
-        with self._slices(builder, at), builder.loop(k):
-            inner = Thread(builder)
-            a, b = (
-                [load(at.shared[dtype], self._slot(side, k.index, own[side] + n)) for n in steps]
-                for side in (0, 1)
-            )
-            pairs = zip(((x, y) for x in a for y in b), named(inner), strict=True)
-            updated = inner.evaluate([apply("fma", *pair, total) for pair, total in pairs])
-            for slot, value in enumerate(updated):
-                builder.emit(tirx.BufferStore(registers, value, [slot]))
+        a, b = (
+            [load(at.shared[dtype], self._slot(side, k.index, own[side] + n)) for n in steps]
+            for side in (0, 1)
+        )
+        with self._slices(builder, at):
+            sums = Accumulators(builder, [const(0, dtype)] * count) if carries else totals
+            with builder.loop(k):
+                inner = Thread(builder)
+                pairs = zip(itertools.product(a, b), sums.read(inner), strict=True)
+                sums.write(inner, [apply("fma", *pair, total) for pair, total in pairs])
+            if carries:
+                inner = Thread(builder)
+                parts = zip(totals.read(inner), sums.read(inner), strict=True)
+                totals.write(inner, [apply("add", x, cast(y, x.dtype)) for x, y in parts])
         thread = Thread(builder)
-        totals = named(thread)
-        return thread, [totals[row * self._each :][: self._each] for row in steps]
+        results = [cast(total, dtype) for total in totals.read(thread)]
+        return thread, [results[row * self._each :][: self._each] for row in steps]
 
     def _slot(self, side: int, k: Index, position: Index) -> Index:
         return (k + side * self._step) * self._pitch + position

@@ -7,7 +7,7 @@ several blocks share each, and a second launch combines their parts.
 
 from collections.abc import Iterator, Sequence
 
-from tvm import ir, tirx
+from tvm import ir
 
 from tvm_ext.geometry.index import Axis, ceildiv, volume
 from tvm_ext.kernel import nests, values
@@ -27,7 +27,7 @@ from tvm_ext.schedules.cuda.spread import (
     large_accesses,
 )
 from tvm_ext.schedules.cuda.teams import Team
-from tvm_ext.schedules.cuda.thread import Thread, element
+from tvm_ext.schedules.cuda.thread import Accumulators, Thread, element
 from tvm_ext.schedules.plan import Context, Plan
 from tvm_ext.schedules.rule import Declined
 
@@ -137,33 +137,26 @@ class _Reduction:
         builder = thread.builder
         results = [store for store in sweep if store.value.op == "reduce"]
         stores = [store for store in sweep if store.value.op != "reduce"]
-        totals = []
-        for node in (store.value for store in results):
-            start = values.identity(node.detail.combiner, self._total_dtype(node))
-            totals.append(builder.registers(start.dtype, 1))
-            builder.emit(tirx.BufferStore(totals[-1], builder.constant(start), [0]))
-
+        nodes = [store.value for store in results]
+        starts = [values.identity(x.detail.combiner, self._total_dtype(x)) for x in nodes]
+        totals = Accumulators(builder, starts)
         for inner, shares in self._steps(thread, sweep):
-            updated = [
-                _accumulate(inner, inner.name(tirx.BufferLoad(total, [0])), store.value, shares)
-                for total, store in zip(totals, results, strict=True)
-            ]
+            pairs = zip(totals.read(inner), nodes, strict=True)
+            updated = [_accumulate(inner, total, node, shares) for total, node in pairs]
             groups = [
                 [element(store, place) for place in map(Rewriter, share.points) for store in stores]
                 for share in shares
             ]
-            contents = inner.evaluate([*updated, *(x.value for group in groups for x in group)])
-            for total, content in zip(totals, contents, strict=False):
-                builder.emit(tirx.BufferStore(total, content, [0]))
+            inner.evaluate([*updated, *(store.value for group in groups for store in group)])
+            totals.write(inner, updated)
             for share, group in zip(shares, groups, strict=True):
                 inner.store(group, both(guard, share.guard))
-
-        found = {}
-        for total, store in zip(totals, results, strict=True):
-            own = tirx.BufferLoad(total, [0])
-            whole = self._team.combine(builder, at, store.value.detail.combiner, own)
-            found[store.loaded] = cast(thread.name(whole), store.value.dtype)
-        return found
+        return {
+            store.loaded: cast(
+                self._team.combine(thread, at, store.value.detail.combiner, own), store.value.dtype
+            )
+            for store, own in zip(results, totals.read(thread), strict=True)
+        }
 
     def _steps(self, thread: Thread, sweep: Nest) -> Iterator[tuple[Thread, list[Share]]]:
         """A thread's shares of a sweep: all at once if they are few, else in a loop."""

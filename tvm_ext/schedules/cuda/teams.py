@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from tvm import ir, tirx
 
 from tvm_ext.kernel.storage import stored_dtype
-from tvm_ext.kernel.values import apply
-from tvm_ext.schedules.cuda.builder import Builder
+from tvm_ext.kernel.values import Value, apply, cast
 from tvm_ext.schedules.cuda.launch import THREADS, WARP, Position
 from tvm_ext.schedules.cuda.thread import Thread
 
@@ -39,29 +38,30 @@ class Team:
     def shared(self, dtypes: Iterable[str]) -> dict[str, int]:
         return {stored_dtype(dtype): THREADS for dtype in sorted(dtypes) if self._span > WARP}
 
-    def combine(self, builder: Builder, at: Position, combiner: str, own: ir.Expr) -> ir.Expr:
+    def combine(self, thread: Thread, at: Position, combiner: str, own: Value) -> Value:
         """Give each thread the team's result: by shuffles, then through shared memory."""
-        dtype, thread = str(own.ty), Thread(builder)
-        raw = stored_dtype(dtype)
+        builder, dtype, raw = thread.builder, own.dtype, stored_dtype(own.dtype)
 
-        def merged(first: ir.Expr, second: ir.Expr) -> ir.Expr:
-            operands = (thread.name(builder.hold(x.astype(dtype))) for x in (first, second))
-            return thread.evaluate([apply(combiner, *operands)])[0]
+        def sent(value: Value) -> ir.Expr:
+            return thread.evaluate([cast(value, raw)])[0]
+
+        def received(expr: ir.Expr) -> Value:
+            return cast(thread.name(builder.hold(expr)), dtype)
 
         distance = self.stride
         while distance < min(self._span, WARP):
-            arguments = (tirx.const(_ALL_LANES, "uint32"), own.astype(raw), distance)
-            own = merged(own, tirx.call_extern(raw, "__shfl_xor_sync", *arguments))
-            distance *= 2
+            arguments = (tirx.const(_ALL_LANES, "uint32"), sent(own), distance)
+            other = received(tirx.call_extern(raw, "__shfl_xor_sync", *arguments))
+            own, distance = apply(combiner, own, other), 2 * distance
         if self._span > WARP:
             buffer = builder.buffers[at.shared[raw]]
-            builder.emit(tirx.BufferStore(buffer, own.astype(raw), [at.thread]))
+            builder.emit(tirx.BufferStore(buffer, sent(own), [at.thread]))
             builder.barrier()
             first = at.thread // self._span * self._span + at.thread % WARP
             own, *others = (
-                tirx.BufferLoad(buffer, [first + x]) for x in range(0, self._span, WARP)
+                received(tirx.BufferLoad(buffer, [first + x])) for x in range(0, self._span, WARP)
             )
-            for other in others:
-                own = merged(own, other)
             builder.barrier()
+            for other in others:
+                own = apply(combiner, own, other)
         return own

@@ -99,6 +99,21 @@ class Thread:
         return to_tir(index, variable)
 
 
+class Accumulators:
+    """Registers that a loop updates."""
+
+    def __init__(self, builder: Builder, starts: Sequence[Value]) -> None:
+        self._registers = [builder.registers(start.dtype, 1) for start in starts]
+        self.write(Thread(builder), starts)
+
+    def read(self, thread: Thread) -> list[Value]:
+        return [thread.name(tirx.BufferLoad(register, [0])) for register in self._registers]
+
+    def write(self, thread: Thread, contents: Sequence[Value]) -> None:
+        for register, content in zip(self._registers, thread.evaluate(contents), strict=True):
+            thread.builder.emit(tirx.BufferStore(register, content, [0]))
+
+
 def _runs(accesses: Sequence[Value]) -> Iterator[list[Value]]:
     """Neighbouring elements, in runs that are aligned to their size."""
     groups: dict[tuple[Tensor, Index], dict[int, Value]] = defaultdict(dict)

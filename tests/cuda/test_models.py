@@ -1,0 +1,27 @@
+"""The benchmarks' graphs at reduced sizes, and MiniLM, on a GPU or the emulator."""
+
+import re
+
+import pytest
+
+import tvm_ext
+from benchmarks.case import TOLERANCE, case_of, relative_error
+from benchmarks.gpu import cases
+from benchmarks.suites import graphs, models
+from support import DEVICE, reference
+
+pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU, or `tvm-ext emulate`")
+
+
+@pytest.mark.parametrize("name", sorted(x.stem for x in graphs.WORKLOADS.glob("*.onnxtxt")))
+def test_workload(name, tmp_path):
+    [source] = cases.chosen(re.compile(name), small=True)
+    case = case_of(name, source.model, tmp_path)
+    outputs = tvm_ext.compile(source.model, "cuda").run(case.inputs)
+    assert relative_error(list(outputs.values()), reference(case.path, case.inputs)) < TOLERANCE
+
+
+def test_minilm():
+    path, inputs = models.download(), models.sentences(1, 8)
+    model = tvm_ext.compile(path, "cuda", shapes=dict.fromkeys(inputs, (1, 8)))
+    assert relative_error(list(model.run(inputs).values()), reference(path, inputs)) < TOLERANCE
