@@ -88,7 +88,7 @@ def bench(
 @app.command(context_settings={"allow_interspersed_args": False})
 def emulate(
     command: Annotated[
-        list[str], typer.Argument(metavar="COMMAND...", help="A program and its arguments.")
+        list[str], typer.Argument(metavar="COMMAND", help="A program and its arguments.")
     ],
     races: Annotated[bool, typer.Option(help="Look for data races, which takes longer.")] = True,
 ) -> int:

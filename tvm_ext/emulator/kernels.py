@@ -1,4 +1,8 @@
-"""Compiling a module's CUDA C for the CPU. The driver runs this file as a program."""
+"""Compiling a module's CUDA C for the CPU.
+
+The driver runs this file as a program, with only the standard library, this package and
+`tvm_ext.errors` to import from.
+"""
 
 import re
 import subprocess
@@ -37,14 +41,15 @@ _FLAGS = [
 def compile_module(source: str) -> Path:
     """A shared library with the kernels of `source`, for the stand-in driver to load."""
     translated = f'#line 1 "{_SOURCE}"\n{translate(source)}'
+    flags = [*_FLAGS, *_instruction_flags()]
 
     def build(folder: Path) -> None:
         (folder / _SOURCE).write_text(source)
         (folder / _TRANSLATED).write_text(translated)
-        build_library(folder, _LIBRARY, [*_FLAGS, _TRANSLATED, "-lm", "-lc", "-lgcc"])
+        build_library(folder, _LIBRARY, [*flags, _TRANSLATED, "-lm", "-lc", "-lgcc"])
         (folder / _TRANSLATED).unlink()
 
-    return cached_build("kernels", [translated, *_FLAGS], build) / _LIBRARY
+    return cached_build("kernels", [translated, *flags], build) / _LIBRARY
 
 
 def locate(library: Path, offset: str) -> str:
@@ -53,6 +58,12 @@ def locate(library: Path, offset: str) -> str:
     frames = subprocess.run(command, capture_output=True, text=True).stdout
     line = re.search(rf"{re.escape(_SOURCE)}:(\d+)", frames)
     return f"{library.with_name(_SOURCE)}:{line[1]}" if line else ""
+
+
+def _instruction_flags() -> list[str]:
+    """Without these, half conversions and fmaf are slow calls, with the same results."""
+    features = Path("/proc/cpuinfo").read_text().split()
+    return [f"-m{feature}" for feature in ("f16c", "fma") if feature in features]
 
 
 def _answer(request: str, *arguments: str) -> str:

@@ -15,7 +15,7 @@ from tvm_ext.errors import Error
 from tvm_ext.runtime.toolkit import DRIVER_LIBRARY, EMULATOR_VARIABLE
 
 # What the driver's calls to Python need of our environment, which the command may change.
-_INHERITED = ("PATH", "HOME", "XDG_CACHE_HOME")
+_INHERITED = ("PATH", "HOME", "XDG_CACHE_HOME", "LD_LIBRARY_PATH", "TMPDIR")
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Outcome:
 def run_emulated(command: Sequence[str], check_races: bool = True) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="tvm-ext-emulate-") as scratch:
         script, log = Path(scratch, "kernels.sh"), Path(scratch, "faults.log")
-        script.write_text(_kernels_script())
+        script.write_text(_kernels_script(Path(scratch)))
         log.touch()
         status = _run(command, _environment(script, log, check_races))
         return Outcome(status, log.read_text(errors="replace").splitlines())
@@ -38,21 +38,25 @@ def run_emulated(command: Sequence[str], check_races: bool = True) -> Outcome:
 def _environment(script: Path, log: Path, check_races: bool) -> dict[str, str]:
     environment = {**os.environ, EMULATOR_VARIABLE: str(script), "TVM_EXT_EMULATOR_LOG": str(log)}
     # Preloaded, the driver also overrides the functions of a real CUDA runtime.
-    for name, entries in [("LD_PRELOAD", [DRIVER_LIBRARY]), ("LD_LIBRARY_PATH", library_folders())]:
-        environment[name] = ":".join(filter(None, [*map(str, entries), os.environ.get(name)]))
+    first = {"LD_PRELOAD": DRIVER_LIBRARY, "LD_LIBRARY_PATH": ":".join(map(str, library_folders()))}
+    for name, ours in first.items():
+        environment[name] = ":".join(filter(None, [ours, os.environ.get(name)]))
     environment.pop("TVM_EXT_EMULATOR_NO_RACES", None)
     if not check_races:
         environment["TVM_EXT_EMULATOR_NO_RACES"] = "1"
     return environment
 
 
-def _kernels_script() -> str:
-    settings = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-    settings["LD_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH", "")
-    settings["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-    variables = [f"{name}={value}" for name, value in settings.items()]
-    python = [sys.executable, "-P", "-X", "utf8", "-m", "tvm_ext.emulator.kernels"]
-    return f'exec {shlex.join(["/usr/bin/env", "-i", *variables, *python])} "$@"\n'
+def _kernels_script(scratch: Path) -> str:
+    # Without its __init__.py and the site packages, our package starts in a third of the time.
+    package = scratch / "tvm_ext"
+    package.mkdir()
+    for name in ("emulator", "errors.py"):
+        (package / name).symlink_to(Path(__file__).parents[1] / name)
+    variables = [f"{name}={os.environ[name]}" for name in _INHERITED if name in os.environ]
+    python = [sys.executable, "-P", "-S", "-X", "utf8", "-m", "tvm_ext.emulator.kernels"]
+    command = ["/usr/bin/env", "-i", *variables, f"PYTHONPATH={scratch}", *python]
+    return f'exec {shlex.join(command)} "$@"\n'
 
 
 def _run(command: Sequence[str], environment: dict[str, str]) -> int:
