@@ -3,6 +3,7 @@
 from tvm import IRModule, relax, transform
 
 from tvm_ext import passes
+from tvm_ext.passes.launches import contains
 from tvm_ext.passes.replay import RecordGraphs
 from tvm_ext.target import TargetLike, resolve_target
 
@@ -31,7 +32,7 @@ def lowering_passes(replay: bool = False) -> list[transform.Pass]:
         relax.transform.ToNonDataflow(),
         relax.transform.RemovePurityChecking(),
         relax.transform.CallTIRRewrite(),
-        relax.transform.StaticPlanBlockMemory(),
+        transform.module_pass(_plan_memory, opt_level=0, name="PlanMemory"),
         RecordGraphs() if replay else relax.transform.RewriteCUDAGraph(),
         relax.transform.LowerAllocTensor(),
         relax.transform.KillAfterLastUse(),
@@ -40,6 +41,14 @@ def lowering_passes(replay: bool = False) -> list[transform.Pass]:
         relax.transform.VMShapeLower(),
         relax.transform.AttachGlobalSymbol(),
     ]
+
+
+def _plan_memory(mod: IRModule, _context: transform.PassContext) -> IRModule:
+    # TVM would reuse storage that a branch allocates, though that branch may not be taken.
+    functions = [x for x in mod.functions.values() if isinstance(x, relax.Function)]
+    if any(contains(function, relax.If) for function in functions):
+        return mod
+    return relax.transform.StaticPlanBlockMemory()(mod)
 
 
 def get_pipeline(target: TargetLike = "llvm") -> transform.Pass:

@@ -10,7 +10,7 @@ import tvm
 from tvm import relax
 
 from tvm_ext.errors import Error, first_line
-from tvm_ext.runtime import gpu
+from tvm_ext.runtime import gpu, toolkit
 from tvm_ext.runtime.threads import call_with_threads
 from tvm_ext.signature import Kernel, TensorSpec
 
@@ -35,7 +35,10 @@ class Program:
 
     def load(self) -> None:
         """Generate the machine code, and make a VM. A VM serves one call at a time."""
-        vm = relax.VirtualMachine(self.executable, tvm.cuda() if self.on_gpu else tvm.cpu())
+        # The pool rounds sizes up, which would hide an overrun from the emulator.
+        allocator = "naive" if self.on_gpu and toolkit.is_emulated() else "pooled"
+        device = tvm.cuda() if self.on_gpu else tvm.cpu()
+        vm = relax.VirtualMachine(self.executable, device, allocator)
         self._idle.append((vm["main"], vm[RELEASE]))
 
     def run(self, inputs: Sequence[Any], threads: int) -> list[Any]:
