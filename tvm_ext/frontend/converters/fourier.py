@@ -13,6 +13,7 @@ from tvm_ext.errors import Error
 from tvm_ext.frontend import dtypes, movement
 from tvm_ext.frontend.converters.linear import matmul
 from tvm_ext.frontend.converters.registry import Node, converts
+from tvm_ext.frontend.sizes import at_most, same
 from tvm_ext.frontend.tensor import Tensor
 
 _DIRECT_LENGTH = 128
@@ -95,11 +96,11 @@ def _forward(x: Tensor, onesided: bool) -> Tensor:
 def _inverse(x: Tensor, length: int, onesided: bool) -> Tensor:
     if onesided:
         # The bins that are left out mirror those between the first and the middle one.
-        bins = np.arange(int(length) // 2 + 1)
-        counts = np.where((bins == 0) | (2 * bins == int(length)), 1.0, 2.0)
+        bins = np.arange(length // 2 + 1)
+        counts = np.where((bins == 0) | (2 * bins == length), 1.0, 2.0)
         x = _resized(x, len(bins)) * Tensor(counts[:, None])
     mirrored = _transform(_conjugate(_resized(x, length)))
-    return (_part(mirrored, 0) if onesided else _conjugate(mirrored)) / int(length)
+    return (_part(mirrored, 0) if onesided else _conjugate(mirrored)) / length
 
 
 @converts("DFT", constant=(1, 2))
@@ -110,7 +111,7 @@ def dft(node: Node) -> Tensor:
         raise Error("the last axis holds the parts of a number, and cannot be transformed")
     size = x.shape[axis]
     (length,) = node.numbers(1, default=[2 * (size - 1) if inverse and onesided else size])
-    if length < 1:
+    if (length := int(length)) < 1:
         raise Error(f"the length {length} is not positive")
     order = [other for other in range(x.rank - 1) if other != axis] + [axis, x.rank - 1]
     x = movement.transpose(x, order)
@@ -125,20 +126,21 @@ def stft(node: Node) -> Tensor:
     x = movement.along(node[0].cast("float64"), 0, 3) if is_bare else _signal(node)
     (step,), window = node.numbers(1), node.optional(2)
     (length,) = node.numbers(3, default=[x.shape[1] if window is None else window.size])
-    if x.rank != 3 or step < 1 or not 1 <= length <= x.shape[1]:
+    if x.rank != 3 or step < 1 or not at_most(1, length, x.shape[1]):
         raise Error(f"frames of {length} with a step of {step} do not fit {node[0]}")
+    step, length = int(step), int(length)
     shape = (x.shape[0], (x.shape[1] - length) // step + 1, length, x.shape[2])
 
     def frames(source: te.Tensor) -> te.Tensor:
         return te.compute(
             movement.int64s(shape),
-            lambda item, frame, i, part: source[item, frame * int(step) + i, part],
+            lambda item, frame, i, part: source[item, frame * step + i, part],
             name="frames",
         )
 
     framed = Tensor.compute(frames, x)
     if window is not None:
-        if window.shape != (length,):
+        if not same(window.shape, (length,)):
             raise Error(f"the window {window} does not fit frames of {length}")
         framed *= movement.along(window.cast("float64"), 0, 2)
     return _forward(framed, bool(node.get("onesided", 1))).cast(node[0].dtype)

@@ -1,8 +1,9 @@
 """Linear quantisation to and from integers of 8 bits or more."""
 
 from tvm_ext.errors import Error
-from tvm_ext.frontend import dtypes, folding, movement
+from tvm_ext.frontend import dtypes, movement
 from tvm_ext.frontend.converters.registry import Node, converts
+from tvm_ext.frontend.converters.saturation import saturate
 from tvm_ext.frontend.sizes import same
 from tvm_ext.frontend.tensor import Tensor, binary, reduce, unary, where
 
@@ -18,14 +19,6 @@ def _aligned(parameter: Tensor, node: Node) -> Tensor:
     if not same(parameter.shape, (x.shape[axis],)):
         raise Error(f"the scale or zero point {parameter} does not fit axis {axis} of {x}")
     return movement.along(parameter, axis, x.rank)
-
-
-def saturate(x: Tensor, dtype: str) -> Tensor:
-    if dtype not in dtypes.INTEGERS:
-        raise Error(f"unsupported element type {dtype}")
-    return binary("min", binary("max", x, folding.lowest(dtype)), folding.highest(dtype)).cast(
-        dtype
-    )
 
 
 @converts("QuantizeLinear")

@@ -11,6 +11,7 @@ from tvm_ext.frontend.converters.linear import matmul
 from tvm_ext.frontend.converters.registry import Node, converts
 from tvm_ext.frontend.converters.saturation import saturate
 from tvm_ext.frontend.converters.windows import Windows
+from tvm_ext.frontend.sizes import same
 from tvm_ext.frontend.tensor import Tensor, unary
 
 Align = Callable[[Tensor, Tensor], Tensor]
@@ -26,7 +27,7 @@ def _whole(parameter: Tensor, x: Tensor) -> Tensor:
 def _along(axis: int, parameter: Tensor, x: Tensor) -> Tensor:
     if parameter.size == 1:
         return _whole(parameter, x)
-    if parameter.rank == 1 and x.rank > 1 and parameter.size == x.shape[axis]:
+    if parameter.rank == 1 and x.rank > 1 and same(parameter.size, x.shape[axis]):
         return movement.along(parameter, x.axis(axis), x.rank)
     # A batch of matrices may have a parameter for each row or column of each matrix.
     if axis < 0 and parameter.rank > 1 and parameter.shape[-3 - axis] == 1:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
 from tvm import ir, tirx
 
 from tvm_ext.errors import Error
@@ -13,6 +12,7 @@ from tvm_ext.frontend.converters.linear import matmul
 from tvm_ext.frontend.converters.registry import Node, converts
 from tvm_ext.frontend.converters.sequences import checked
 from tvm_ext.frontend.converters.sequential import Loops, run_loops
+from tvm_ext.frontend.sizes import same, surely_empty
 from tvm_ext.frontend.tensor import Tensor, where
 
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -34,9 +34,9 @@ def recurrent(node: Node) -> list[Tensor]:
         given = node.optional(position)
         if given is None:
             return movement.broadcast(x.like(0), shape)
-        if given.shape != shape or given.dtype != node[0].dtype:
+        if not same(given.shape, shape) or given.dtype != node[0].dtype:
             raise Error(f"input {position} must be {node[0].dtype}{list(shape)}, got {given}")
-        return given.widened()
+        return given.restated(shape).widened()
 
     def state(position: int) -> Tensor:
         if batch_first:
@@ -47,7 +47,7 @@ def recurrent(node: Node) -> list[Tensor]:
         *(operand(1, count, width, features), operand(2, count, width, hidden)),
         *(operand(3, count, 2 * width), operand(7, count, 3 * hidden), state(5), state(6)),
     ]
-    if steps == 0 or batch == 0:
+    if surely_empty((steps, batch)):
         results = [movement.broadcast(x.like(0), (steps, count, batch, hidden)), *by_direction[4:]]
     else:
         lengths = _lengths(node, steps, batch)
@@ -68,10 +68,10 @@ def recurrent(node: Node) -> list[Tensor]:
 def _lengths(node: Node, steps: int, batch: int) -> Tensor:
     given = node.optional(4)
     if given is None:
-        return movement.broadcast(Tensor(np.array(steps, np.int64)), (batch,))
-    if given.shape != (batch,):
+        return movement.broadcast(Tensor.of_sizes(steps), (batch,))
+    if not same(given.shape, (batch,)):
         raise Error(f"sequence_lens must have the shape {[batch]}, got {given}")
-    return checked(given, steps + 1)
+    return checked(given.restated((batch,)), steps + 1)
 
 
 def _row(x: Tensor, position: int) -> Tensor:

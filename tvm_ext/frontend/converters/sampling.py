@@ -15,6 +15,7 @@ from tvm_ext.frontend import dtypes, movement
 from tvm_ext.frontend.converters.ordering import arg_extreme
 from tvm_ext.frontend.converters.registry import Node, converts
 from tvm_ext.frontend.draws import DRAW_OPERAND
+from tvm_ext.frontend.sizes import are_natural, at_most
 from tvm_ext.frontend.tensor import Tensor, binary, unary, where
 
 _GAMMA = 0x9E3779B97F4A7C15
@@ -46,7 +47,7 @@ def _key(node: Node, stream: int) -> Tensor:
 
 def _unit(node: Node, shape: Sequence[int], dtype: str, stream: int = 0) -> Tensor:
     """Uniform in [0, 1), and exact in `dtype`. Each `stream` is independent of the others."""
-    if min(shape, default=0) < 0:
+    if not are_natural(shape):
         raise Error(f"the shape {list(shape)} has a negative size")
     if dtype not in dtypes.FLOATS:
         raise Error(f"the result must have a floating-point type, not {dtype}")
@@ -106,7 +107,7 @@ def bernoulli(node: Node) -> Tensor:
 def multinomial(node: Node) -> Tensor:
     """The largest logit after adding Gumbel noise, which needs no normalisation."""
     logits, samples = node[0].widened(), node.get("sample_size", 1)
-    if logits.rank != 2 or logits.shape[1] == 0:
+    if logits.rank != 2 or not at_most(1, logits.shape[1]):
         raise Error(f"needs a matrix with at least one class, got {node[0]}")
     batch, classes = logits.shape
     unit = _unit(node, (batch, samples, classes), logits.dtype)

@@ -2,7 +2,7 @@
 
 from tvm_ext.frontend.converters.registry import CONVERTERS, Converter
 
-_STANDARD = ("GridSample", "MatMulInteger")
+_STANDARD = ("GridSample",)
 _MICROSOFT = ("BiasGelu", "FastGelu", "MatMulInteger16")
 
 CONVERTERS.update({("", op_type): Converter(None) for op_type in _STANDARD})
