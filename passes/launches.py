@@ -105,6 +105,23 @@ def launch_roots(stmt: tirx.Stmt) -> list[tirx.For]:
     return roots
 
 
+def work(stmt: tirx.Stmt, outside: str | None = None, limit: int | None = None) -> list[tirx.Stmt]:
+    """The first `limit` stores and calls, not counting what the loops of one axis hold."""
+    found: list[tirx.Stmt] = []
+
+    def enter(loop: tirx.For) -> tvm_ffi.WalkResult | None:
+        return tvm_ffi.WalkResult.SKIP if outside and axis_of(loop) == outside else None
+
+    def note(leaf: tirx.Stmt) -> tvm_ffi.VisitInterrupt | None:
+        if isinstance(leaf, tirx.BufferStore) or isinstance(leaf.value, ir.Call):
+            found.append(leaf)
+        return tvm_ffi.VisitInterrupt() if len(found) == limit else None
+
+    callbacks = [(tirx.For, enter), ((tirx.BufferStore, tirx.Evaluate), note)]
+    tvm_ffi.structural_walk(stmt, callbacks, order="pre")
+    return found
+
+
 def scope_of(variable: ir.Var) -> str | None:
     """The memory that a buffer lies in; None for a scalar or a pointer."""
     return str(variable.scope()) if tirx.is_buffer_var(variable) else None
@@ -119,7 +136,11 @@ def shared_buffers(stmt: tirx.Stmt) -> set[ir.Var]:
 
 
 def lower_blocks(function: tirx.PrimFunc, *steps: transform.Pass) -> tirx.PrimFunc:
-    """Apply some of TVM's own lowering, if the function has blocks."""
-    if not contains(function.body, s_tir.SBlock):
+    """Apply some of TVM's own lowering, if the function has blocks with axes or buffers."""
+
+    def matters(block: s_tir.SBlock) -> bool:
+        return bool(block.iter_vars or block.alloc_buffers or block.match_buffers)
+
+    if not contains(function.body, s_tir.SBlock, matters):
         return function
     return transform.Sequential(list(steps))(IRModule({"main": function}))["main"]

@@ -78,29 +78,15 @@ def _bind_function(function: tirx.PrimFunc) -> tirx.PrimFunc:
         if not launches.is_launch(loop):
             return mutator.default_mutate(loop)
         root = tvm_ffi.structural_map(loop, (tirx.For, drop_if_empty))
-        if not _has_work(root):
+        if not launches.work(root, limit=1):
             return tirx.Evaluate(0)
         launch = _Launch(root, extents)
+        launch.refuse_repeated_updates(set(function.params))
         records.append(launch.geometry())
         return launch.statement()
 
     body = tvm_ffi.structural_mutate(function.body, (tirx.For, visit))
     return launches.with_launches(function.with_body(body), records)
-
-
-def _has_work(stmt: tirx.Stmt, outside: str | None = None) -> bool:
-    """Whether anything is stored or called, not counting what the loops of one axis hold."""
-
-    def enter(loop: tirx.For) -> tvm_ffi.WalkResult | None:
-        return tvm_ffi.WalkResult.SKIP if outside and axis_of(loop) == outside else None
-
-    def evaluate(stmt: tirx.Evaluate) -> tvm_ffi.VisitInterrupt | None:
-        works = isinstance(stmt.value, ir.Call) and collective(stmt.value) != Collective.BARRIER
-        return tvm_ffi.VisitInterrupt() if works else None
-
-    stop = (tirx.BufferStore, lambda _: tvm_ffi.VisitInterrupt())
-    callbacks = [(tirx.For, enter), (tirx.Evaluate, evaluate), stop]
-    return tvm_ffi.structural_walk(stmt, callbacks, order="pre") is not None
 
 
 class _Axis:
@@ -140,7 +126,7 @@ class _Launch:
             by_axis[described[-1].axis].append(loop)
 
         # What lies outside the loops of an axis runs even when they are all empty.
-        partial = [axis for axis in by_axis if _has_work(root, outside=axis)]
+        partial = [axis for axis in by_axis if launches.work(root, outside=axis, limit=1)]
         shuffles = any(x.padded for x in described) and has_collective(root, _SHUFFLES)
         floors = [
             BoundLoop(axis, ONE, broadcast=self._never_empty(by_axis[axis])) for axis in partial
@@ -158,6 +144,17 @@ class _Launch:
 
     def _never_empty(self, loops: list[tirx.For]) -> bool:
         return any(self._extents.proves(loop.extent > 0) for loop in loops)
+
+    def refuse_repeated_updates(self, parameters: set[ir.Var]) -> None:
+        """Every index of an axis runs what lies outside its loops, and `y[b] += 1` would race."""
+        for axis in self._axes:
+            for stmt in launches.work(self._root, axis) if self._map[axis].constant != 1 else []:
+                is_output = isinstance(stmt, tirx.BufferStore) and stmt.buffer in parameters
+                if is_output and launches.contains(stmt.value, ir.Var, stmt.buffer.same_as):
+                    raise Error(
+                        f"{stmt.buffer.name} is updated outside the loops bound to {axis}, so "
+                        "every index would repeat that; put it in such a loop of extent 1"
+                    )
 
     def geometry(self) -> LaunchGeometry:
         def sizes(names: tuple[str, ...]) -> Any:

@@ -74,37 +74,42 @@ def packed(tmp_path_factory):
     return pack(tmp_path_factory.mktemp("pack"), "--only", "iou|rmsnorm")
 
 
-def run_remotely(file, *options):
+def run_remotely(file):
     absent = file.with_name("absent")
     absent.mkdir(exist_ok=True)
     for name in ("tvm", "tvm_ffi", "tvm_ext", "onnx", "onnxruntime"):
         (absent / f"{name}.py").write_text(f"raise ModuleNotFoundError({name!r})")
-    command = [*EMULATE, "env", f"PYTHONPATH={absent}", sys.executable, file, *options]
+    command = [*EMULATE, "env", f"PYTHONPATH={absent}", sys.executable, file]
     return subprocess.run(command, cwd=file.parent, capture_output=True, text=True)
 
 
+@pytest.fixture(scope="module")
+def emulated(packed):
+    """A run in which pairwise_iou has a broken stock library and a spoilt reference."""
+    spoilt = packed.with_name("spoilt.pyz")
+    with zipfile.ZipFile(packed) as source, zipfile.ZipFile(spoilt, "w") as target:
+        for name in source.namelist():
+            contents = source.read(name)
+            if name.endswith("iou-small/stock-tvm.so"):
+                contents = b"no library"
+            if name.endswith("iou-small/forward.py"):
+                contents = contents.replace(b"aten.div.", b"aten.mul.")
+            target.writestr(name, contents)
+    return run_remotely(spoilt)
+
+
 @pytest.mark.slow
-def test_an_emulated_run_checks_every_engine_and_gives_no_time(packed):
-    finished = run_remotely(packed, "--only", "rmsnorm")
-    assert finished.returncode == 0, finished.stderr
-    assert finished.stdout.startswith("EMULATED")
-    assert not re.search(r"Milliseconds|\dx\b", finished.stdout)
-    [row] = rows(finished.stdout).values()
+def test_an_emulated_run_checks_every_engine_and_gives_no_time(emulated):
+    assert emulated.stdout.startswith("EMULATED") and "fault:" not in emulated.stderr
+    assert not re.search(r"Milliseconds|\dx\b", emulated.stdout)
+    row = rows(emulated.stdout)["residual_rmsnorm small"]
     assert all(float(row[name]) < 1e-4 for name in ("tvm-ext", "torch.compile", "stock-tvm"))
 
 
 @pytest.mark.slow
-def test_a_wrong_or_broken_engine_is_reported(packed, tmp_path):
-    spoilt = tmp_path / "spoilt.pyz"
-    with zipfile.ZipFile(packed) as source, zipfile.ZipFile(spoilt, "w") as target:
-        for name in source.namelist():
-            contents = b"no library" if name.endswith("stock-tvm.so") else source.read(name)
-            if name.endswith("forward.py"):
-                contents = contents.replace(b"aten.div.", b"aten.mul.")
-            target.writestr(name, contents)
-    finished = run_remotely(spoilt, "--only", "iou")
-    [row] = rows(finished.stdout).values()
-    assert (finished.returncode, row["tvm-ext"], row["stock-tvm"]) == (1, "wrong", "failed")
+def test_a_wrong_or_broken_engine_is_reported(emulated):
+    row = rows(emulated.stdout)["pairwise_iou small"]
+    assert (emulated.returncode, row["tvm-ext"], row["stock-tvm"]) == (1, "wrong", "failed")
 
 
 NVCC = """

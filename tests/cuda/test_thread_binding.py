@@ -213,6 +213,18 @@ def test_an_extent_that_only_the_device_knows_is_refused():
         bound(function)
 
 
+def test_an_update_that_every_thread_would_repeat_is_refused():
+    @T.prim_func(s_tir=True)
+    def function(y: T.Buffer(256)):
+        for b in T.thread_binding(2, "blockIdx.x"):
+            y[b] = y[b] + 1
+            for i in T.thread_binding(4, "threadIdx.x"):
+                y[8 + b * 4 + i] = 1
+
+    with pytest.raises(Error, match=r"y is updated outside the loops bound to threadIdx\.x"):
+        bound(function)
+
+
 def test_hand_written_launches_are_sized_too():
     @T.prim_func(s_tir=True)
     def function(y: T.Buffer(256)):
