@@ -3,6 +3,7 @@
 from collections import defaultdict
 from enum import Enum, auto
 from functools import cached_property
+from typing import TypeAlias
 
 import tvm_ffi
 from tvm import ir, s_tir, tirx
@@ -10,7 +11,7 @@ from tvm import ir, s_tir, tirx
 from tvm_ext.geometry.dimensions import BLOCK_AXES
 from tvm_ext.passes.launches import axis_of, contains, find, scope_of
 
-Control = tirx.For | tirx.While | tirx.IfThenElse | s_tir.SBlockRealize
+Control: TypeAlias = tirx.For | tirx.While | tirx.IfThenElse | s_tir.SBlockRealize
 _CONTROL = (tirx.For, tirx.While, tirx.IfThenElse, s_tir.SBlockRealize)
 
 
@@ -123,7 +124,7 @@ class Divergence:
     @cached_property
     def _stored(self) -> dict[ir.Var, list[ir.Expr]]:
         """All that the contents of each buffer depend on. Slow, and seldom asked for."""
-        sources = defaultdict(list)
+        sources: dict[ir.Var, list[ir.Expr]] = defaultdict(list)
         for store in find(self._launch, tirx.BufferStore):
             sources[store.buffer] += [store.value, *store.indices]
         for stmt in find(self._launch, _CONTROL):
