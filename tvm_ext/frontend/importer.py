@@ -58,7 +58,7 @@ class Importer(ONNXGraphImporter):
             with self.bb.dataflow():
                 results: list[relax.Expr] = []
                 for spec, tensor in zip(outputs, self._run(body, scope), strict=True):
-                    if tensor.dtype != spec.dtype:
+                    if spec.dtype and tensor.dtype != spec.dtype:
                         raise Error(
                             f"invalid graph: output {spec.name!r} is declared as {spec.dtype} "
                             f"but computed as {tensor.dtype}"

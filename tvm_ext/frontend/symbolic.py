@@ -82,12 +82,16 @@ def _convert(
         for name, shape in given.items()
     }
     module = Importer().convert(graph.body, graph.inputs, graph.outputs, shapes, values)
-    results = (tuple(map(sizes.from_tir, ty.shape)) for ty in module["main"].ret_ty.fields)
+    # The outputs of a stage between graph breaks declare no dtype.
+    results = (
+        (replace(spec, dtype=str(ty.dtype)), tuple(map(sizes.from_tir, ty.shape)))
+        for spec, ty in zip(graph.outputs, module["main"].ret_ty.fields, strict=True)
+    )
     return Traced(
         module,
         trace.guards([len(shape) for shape in shapes.values()]),
         tuple(_described(spec, shapes[spec.name], trace) for spec in graph.inputs),
-        tuple(_described(*pair, trace) for pair in zip(graph.outputs, results, strict=True)),
+        tuple(_described(*pair, trace) for pair in results),
     )
 
 
