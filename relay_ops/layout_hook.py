@@ -47,7 +47,7 @@ def _axis_under(layout: str, operator: Operator, call: ir.Call) -> int | None:
     starts = set()
     for tensor, placement in zip(operator.tensors(call), broadcast.placements, strict=True):
         names = [ascii_uppercase[dimension] for dimension in placement]
-        sizes = dict(zip(names, map(static_size, shape_of(tensor)), strict=True))
+        sizes = {n: static_size(x) or 0 for n, x in zip(names, shape_of(tensor), strict=True)}
         if len(placement) == len(broadcast.shape):
             # A size that is stretched, or may be, cannot be cut into blocks.
             if any(not sizes[name] or sizes[name] % block for name, block in split.items()):

@@ -116,8 +116,7 @@ floor_divide = _entry(
 mod = _entry(
     "mod", "remainder with the sign of y", NUMBER,
     _by_kind(elements.integer_mod, elements.float_mod), OnnxForm("Mod", {"fmod": 0}), "floor_mod")
-remainder = _entry(
-    "remainder", "the same as mod", NUMBER, _by_kind(elements.integer_mod, elements.float_mod))
+remainder = _entry("remainder", "the same as mod", NUMBER, list(mod.implementations))
 fmod = _entry(
     "fmod", "remainder with the sign of x", NUMBER,
     _by_kind(elements.integer_fmod, tirx.Mod), OnnxForm("Mod", {"fmod": 1}), "mod")

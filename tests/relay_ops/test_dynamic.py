@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tvm
 from tvm import ir, relax, transform
+from tvm.script import relax as R
 
 import tvm_ext
 from support import DEVICE, HOST, TARGET, build, emit, launches, module, normal
@@ -134,3 +135,18 @@ def test_the_check_survives_stock_passes():
     assert run(np.float32([2]), np.float32([1, 3]))[0].tolist() == [2, 3]
     with pytest.raises(tvm_ext.Error, match=r"max: shapes \[2\] and \[3\]"):
         run(normal(2), normal(3))
+
+
+@cpu_only
+def test_a_branch_that_is_not_taken_checks_nothing():
+    @R.function
+    def main(c: R.Tensor((), "bool"), x: R.Tensor(("n",), "int32"), y: R.Tensor(("m",), "int32")):
+        if c:  # noqa: SIM108
+            z = R.add(x, y)
+        else:
+            z = R.negative(x)
+        return (R.maximum(z, x),)
+
+    run = build(tvm.IRModule({"main": main}))
+    assert run(np.array(False), np.int32([1, -2]), np.int32([1, 2, 3]))[0].tolist() == [1, 2]
+    assert run(np.array(True), np.int32([1]), np.int32([-1, 2]))[0].tolist() == [1, 3]

@@ -13,8 +13,11 @@ from tvm_ext.relay_ops.dtypes import ANY, FLOAT, HALF, INTEGER, NUMBER
 
 BINARY = {name: x for name, x in relay_ops.TABLE.items() if len(x.operands) == 2}
 ULP_BOUNDS = {"pow": 4, "atan2": 2, "log_add_exp": 4}
-SYMMETRIC = {"elementwise_add", "elementwise_mul", "equal", "not_equal", "log_add_exp"}
-SYMMETRIC |= {f"{kind}_{op}" for kind in ("bitwise", "logical") for op in ("and", "or", "xor")}
+# With a constant on the other side, each of these is itself or another operator, so each constant
+# is compiled on one side only.
+MIRRORED = {"elementwise_add", "elementwise_mul", "equal", "not_equal", "log_add_exp"}
+MIRRORED |= {"greater_than", "greater_equal", "less_than", "less_equal"}
+MIRRORED |= {f"{kind}_{op}" for kind in ("bitwise", "logical") for op in ("and", "or", "xor")}
 
 
 def awkward(dtype):
@@ -106,6 +109,10 @@ def operators(dtype):
     return {name: operator for name, operator in BINARY.items() if dtype in operator.dtypes}
 
 
+def test_remainder_shares_the_implementations_of_mod():
+    assert relay_ops.remainder.implementations == relay_ops.mod.implementations
+
+
 def test_the_table_is_complete():
     assert len(BINARY) == 26 + len(["fmod", "isclose", "log_add_exp"])
 
@@ -147,7 +154,7 @@ def check_constants(dtype, name):
     cases = [
         (value, left)
         for position, value in enumerate(values)
-        for left in ([position % 2] if name in SYMMETRIC else [False, True])
+        for left in ([position % 2] if name in MIRRORED else [False, True])
     ]
 
     def ordered(constant, tensor, left):
@@ -167,6 +174,7 @@ def check_constants(dtype, name):
 QUICK_CONSTANTS = {
     "float32": ["elementwise_add", "elementwise_mul", "divide", "max", "not_equal"],
     "int32": ["divide", "left_shift"],
+    "uint32": ["elementwise_mul"],
     "uint64": ["less_than"],
 }
 
@@ -177,6 +185,7 @@ QUICK_CONSTANTS = {
         pytest.param(d, name, marks=[] if name in QUICK_CONSTANTS.get(d, ()) else pytest.mark.slow)
         for d in ANY
         for name in operators(d)
+        if name != "remainder"
     ],
 )
 def test_constants(dtype, name):
