@@ -119,8 +119,9 @@ def test_missing_external_data(tmp_path):
 
 
 def test_unsupported_operators_are_refused_before_any_shape_is_known():
-    text = "g (float[n,n] x) => (float y) { [one] d = Det(x)  [two] y = my.Thing(d) }"
-    assert "Det (node 'one'); my.Thing (node 'two')" in refusal(tvm_ext.compile, parse(text))
+    text = "g (float[n,n] x) => (float y) { [one] d = RegexFullMatch(x)  [two] y = my.Thing(d) }"
+    message = refusal(tvm_ext.compile, parse(text))
+    assert "RegexFullMatch (node 'one'); my.Thing (node 'two')" in message
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,8 @@ def build(
         opt_level=outer.opt_level, instruments=outer.instruments, config={**_CONFIG, **outer.config}
     )
     with _building:
-        traced = trace_graph(graph, shapes, values, dynamic)
+        with target:  # Kernels with sequential steps are written for it.
+            traced = trace_graph(graph, shapes, values, dynamic)
         try:
             with target, context:
                 mod = transform.Sequential(kernel_passes(target))(traced.module)

@@ -65,12 +65,15 @@ def _empty_model(opset):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
 
 
-def check_all(cases, opset=21):
+def check_all(cases, opset=21, dynamic=False):
     """Compares each case with what it is `giving`, or else with onnxruntime."""
     model, feed, wanted = _empty_model(opset), {}, {}
     for number, each in enumerate(cases):
         outputs = each.add_to(model.graph, f"case{number}_{each.op_type}_", feed)
         wanted.update(zip(outputs, each.expected(opset), strict=True))
+    for value in model.graph.input if dynamic else ():
+        for dimension in value.type.tensor_type.shape.dim:
+            dimension.Clear()
     model.graph.output.extend(_info(name, want.dtype) for name, want in wanted.items())
     for name, got in tvm_ext.compile(model, DEVICE).run(feed).items():
         if tolerance := TOLERANCES.get(got.dtype.name):

@@ -127,13 +127,14 @@ def test_signature(parse):
 def test_unsupported_operators_are_listed_together(parse):
     message = refusal(
         parse("""g (float[2,2] x) => (float[2,2] y) {
-            [first] a = Det(x)
-            b = Det(x)
+            [first] a = StringNormalizer(x)
+            b = StringNormalizer(x)
             [mine] c = my.domain.Relu(x)
             y = Sum(a, b, c)
         }""")
     )
-    assert "Det (nodes 'first', 'Det_1'); my.domain.Relu (node 'mine')" in message
+    assert "StringNormalizer (nodes 'first', 'StringNormalizer_1'); " in message
+    assert "; my.domain.Relu (node 'mine')" in message
 
 
 @pytest.mark.parametrize(

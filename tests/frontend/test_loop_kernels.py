@@ -75,7 +75,7 @@ def test_a_write_beyond_the_cache_is_refused():
         model.run({"c": normal(1, 3), "u": normal(1, 2), "at": [2]})
 
 
-def test_one_program_serves_every_length_and_batch():
+def test_one_program_serves_every_length_and_batch(monkeypatch):
     text = """g (float[T,B,3] x, float[2,8,3] w, float[2,8,2] r, float[B,S,1] signal)
     => (float[T,2,B,2] y, float[2,B,2] h, float[B,?,5,2] spectra, float[T,B,3] noise)
     <int64 step = {3}, int64 length = {8}> {
@@ -83,12 +83,29 @@ def test_one_program_serves_every_length_and_batch():
         spectra = STFT(signal, step, "", length)
         noise = RandomUniformLike<low = 2.0, high = 2.0>(x)
     }"""
-    model, programs = tvm_ext.compile(parse(text), DEVICE), []
+    model = tvm_ext.compile(parse(text), DEVICE)
+    monkeypatch.setattr("tvm_ext.stage.build", lambda *_: pytest.fail("it was compiled again"))
     for steps, batch in ((4, 3), (9, 2), (1, 1)):
         inputs = {"x": normal(steps, batch, 3), "w": normal(2, 8, 3), "r": normal(2, 8, 2)}
         inputs["signal"] = normal(batch, 9 * steps, 1)
         pairs = zip(model.run(inputs).values(), reference(parse(text), inputs), strict=True)
         for got, want in pairs:
             np.testing.assert_allclose(got, want, 1e-5, 1e-5, strict=True)
-        programs.append(model.kernels)
-    assert programs[0] is programs[1] is programs[2]
+
+
+def test_scattered_means_do_not_overflow():
+    at, most = np.int64([0, 0, 1]), np.iinfo(np.int64).max
+
+    def mean(dtype, data, updates, want):
+        data, updates, want = (np.array(x, dtype) for x in (data, updates, want))
+        return case("ScatterElements", data, at, updates, reduction="mean").giving(want)
+
+    integers = mean("i8", [most, -4, 7], [most, most - 1, 1], [most - 1, -2, 7])
+    check_all([integers, mean("f8", [1e308, 1], [1e308, 1e308, 2], [1e308, 1.5])], opset=29)
+
+
+def test_deformable_convolution():
+    x, weights, offsets = normal(2, 4, 5, 4), normal(6, 2, 2, 3), normal(2, 24, 3, 2) * 2
+    options = {"group": 2, "offset_group": 2, "strides": [2, 1], "pads": [1, 0, 0, 0]}
+    operands = (x, weights, offsets, normal(6), normal(2, 12, 3, 2))
+    check_all([case("DeformConv", *operands, **options)], opset=22)

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import numpy_helper
 
 from tvm_ext.errors import Error
+from tvm_ext.frontend import dtypes
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -39,6 +40,10 @@ class ModelFile:
         """The tensor's values, without changing `tensor`."""
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             raw_data = self._external_bytes(tensor)
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+            # A message would copy the bytes twice, and cannot hold more than 2 GB of them.
+            if dtype.name in dtypes.SUPPORTED and len(raw_data) == _byte_count(tensor):
+                return np.frombuffer(raw_data, dtype).reshape(tuple(tensor.dims))
             tensor = onnx.TensorProto(
                 name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=raw_data
             )

@@ -5,6 +5,7 @@ from tvm_ext.frontend.converters import (  # noqa: F401
     bits,
     broadcasting,
     convolution,
+    deformable,
     determinant,
     fourier,
     indexing,

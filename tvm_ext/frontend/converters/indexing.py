@@ -1,11 +1,15 @@
 """Gathers and scatters. Indices are passed on as they are: a later pass checks and wraps them."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 from tvm import relax
 
 from tvm_ext.errors import Error
 from tvm_ext.frontend import folding, movement
 from tvm_ext.frontend.converters.registry import Node, converts
+from tvm_ext.frontend.converters.scatter_mean import scatter_mean
 from tvm_ext.frontend.sizes import at_most, same, surely_empty
 from tvm_ext.frontend.tensor import Tensor, binary, known, normalize_axis, where
 
@@ -57,9 +61,14 @@ def gather_nd(node: Node) -> Tensor:
     return Tensor.emit(relax.op.gather_nd(x.expr, indices.expr, batch))
 
 
-def _reduction(node: Node) -> str:
-    reduction = node.choice("reduction", "none", "add", "mul", "max", "min")
-    return "update" if reduction == "none" else reduction
+def _scatter(node: Node, operator: Callable[..., relax.Expr], updates: Tensor) -> Tensor:
+    def apply(reduction: str, x: Tensor, values: Tensor) -> Tensor:
+        return Tensor.emit(operator(x.expr, node[1].expr, values.expr, reduction=reduction))
+
+    reduction = node.choice("reduction", "none", "add", "mul", "max", "min", "mean")
+    if reduction == "mean":
+        return scatter_mean(partial(apply, "add"), node[0], updates)
+    return apply("update" if reduction == "none" else reduction, node[0], updates)
 
 
 @converts("ScatterElements", "Scatter")
@@ -71,8 +80,8 @@ def scatter_elements(node: Node) -> Tensor:
         raise Error(f"updates {updates} do not fit indices {indices} and data {x}")
     if surely_empty(updates.shape):
         return x
-    operands = (x.expr, indices.expr, updates.restated(indices.shape).expr)
-    return Tensor.emit(relax.op.scatter_elements(*operands, axis, _reduction(node)))
+    operator = partial(relax.op.scatter_elements, axis=axis)
+    return _scatter(node, operator, updates.restated(indices.shape))
 
 
 @converts("ScatterND")
@@ -84,8 +93,7 @@ def scatter_nd(node: Node) -> Tensor:
         raise Error(f"updates {updates} do not fit indices {indices} and data {x}")
     if surely_empty(updates.shape):
         return x
-    updates = updates.restated(expected)
-    return Tensor.emit(relax.op.scatter_nd(x.expr, indices.expr, updates.expr, _reduction(node)))
+    return _scatter(node, relax.op.scatter_nd, updates.restated(expected))
 
 
 @converts("OneHot", constant=(1,))
