@@ -63,8 +63,8 @@ def _clamped(indices: te.Tensor, sizes: Sequence[ir.Expr]) -> te.Tensor:
 
 def with_checks_last(mod: IRModule) -> IRModule:
     def is_check(binding: relax.Binding) -> bool:
-        arguments = getattr(binding.value, "args", None)
-        return bool(arguments) and getattr(arguments[0], "global_symbol", None) == _CHECK
+        callee = next(iter(getattr(binding.value, "args", ())), None)
+        return isinstance(callee, relax.ExternFunc) and callee.global_symbol == _CHECK
 
     def reorder(block: relax.BindingBlock) -> relax.BindingBlock:
         return type(block)(sorted(block.bindings, key=is_check))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tvm import IRModule, transform
+from tvm import IRModule, ir, relax, transform
 
 from tvm_ext.kernel.values import Tensor
 from tvm_ext.passes.dataflow import Foreign, Launch, Segment, rewrite_segments
@@ -46,7 +46,8 @@ def FuseHorizontally(max_arguments: int = 256, max_extra_bytes: int = 64 << 20) 
 def _fuse(segment: Segment, max_arguments: int, max_extra_bytes: int) -> None:
     slots: list[_Slot] = []
     ready: dict[Tensor, int] = {}
-    escaping = set(segment.escaping)
+    tuples = (step for step in segment.steps if isinstance(step, Foreign) and _is_result(step))
+    escaping = {*segment.escaping, *(tensor for step in tuples for tensor in step.reads)}
 
     def refusal(launch: Launch, position: int, extra: int) -> str | None:
         if len(slots[position].members) >= _MAX_MEMBERS:
@@ -81,6 +82,11 @@ def _fuse(segment: Segment, max_arguments: int, max_extra_bytes: int) -> None:
 
     for slot in slots:
         _emit(segment, slot)
+
+
+def _is_result(step: Foreign) -> bool:
+    variable, value = step.binding.var, step.binding.value
+    return isinstance(value, ir.Tuple) and not isinstance(variable, relax.DataflowVar)
 
 
 def _emit(segment: Segment, slot: _Slot) -> None:

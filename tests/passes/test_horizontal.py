@@ -89,6 +89,12 @@ def test_the_bound_on_memory(check_with_stock_tvm):
         check_with_stock_tvm(mod, arrays, [np.exp(x).max() for x in arrays])
 
 
+def test_the_results_of_a_function_cost_no_extra_memory():
+    arrays = [normal(1000, seed=seed) for seed in range(3)]
+    mod = fused(lambda *xs: [op.exp(x) for x in xs], *arrays, max_extra_bytes=1)
+    assert len(launches(mod)) == 1
+
+
 def peak_temporaries(mod):
     """How many results of an exp exist at once."""
     alive = peak = 0
