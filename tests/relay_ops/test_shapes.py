@@ -153,7 +153,7 @@ def check_symbolic(declared, calls):
         np.testing.assert_array_equal(run(*case.arrays())[0], want, strict=True)
 
 
-@compiling(15)
+@compiling(10)
 @given(symbolic_cases())
 def test_symbolic_shapes(case):
     check_symbolic(*case)

@@ -93,8 +93,8 @@ def test_an_implementation_with_its_own_schedule_is_left_alone():
 
 
 def test_a_new_operator_broadcasts_and_is_fused():
-    gap = register_operator("squared_gap", lambda x, y: (x - y) * (x - y))
-    assert relay_ops.squared_gap is gap
+    gap = register_operator("squared_distance", lambda x, y: (x - y) * (x - y))
+    assert relay_ops.squared_distance is gap
     x, y = normal(6, 35), normal(6)
     mod = module(lambda a, b: gap(a * const(2), b, axis=0) + a, x, y)
     assert len(kernels(mod)) == 1
