@@ -52,7 +52,7 @@ def instruction(node: Value, operands: Sequence[ir.Expr], lanes: int) -> ir.Expr
     op, result = node.op, vector_type(node.dtype, lanes)
     if op in ("add", "sub", "mul") and "int" in node.dtype and item_size(node.dtype) >= 4:
         # TVM tells LLVM that these never overflow. LLVM narrows this form, without that promise.
-        signed, wide = result.removeprefix("u"), vector_type("int128", lanes)
+        signed, wide = result.replace("uint64", "int64"), vector_type("int128", lanes)
         return tirx.Cast(result, NODES[op](*(tirx.Cast(wide, x.astype(signed)) for x in operands)))
     if (plain := arithmetic.instruction(node, operands, result)) is not None:
         return plain

@@ -23,14 +23,20 @@ def expand(_old: Value, node: Value) -> Value:
     return arithmetic.expand(node)
 
 
+def _unsigned(x: ir.Expr, bits: int) -> ir.Expr:
+    if isinstance(x, tirx.IntImm) and x.value < 0:  # TVM refuses to convert such a literal
+        return tirx.BitwiseNot(tirx.IntImm(f"uint{bits}", ~x.value))
+    return x.astype(f"uint{bits}")
+
+
 def instruction(node: Value, operands: Sequence[ir.Expr]) -> ir.Expr:
     op, dtype = node.op, node.dtype
     if op == "mul" and is_float(dtype):
         return tirx.call_pure_extern(dtype, _PRODUCTS[dtype], *operands)
     if op in ("add", "sub", "mul", "shl") and "int" in dtype:
         # Signed overflow is undefined in C, and narrow operands are promoted to signed ones.
-        unsigned = "uint64" if item_size(dtype) == 8 else "uint32"
-        return arithmetic.NODES[op](*(x.astype(unsigned) for x in operands)).astype(dtype)
+        bits = 64 if item_size(dtype) == 8 else 32
+        return arithmetic.NODES[op](*(_unsigned(x, bits) for x in operands)).astype(dtype)
     if not (op == "rem" and is_float(dtype)):
         plain = arithmetic.instruction(node, operands, dtype)
         if plain is not None:
