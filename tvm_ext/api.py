@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tvm_ext.control import Runner, is_one_stage
 from tvm_ext.errors import Error
 from tvm_ext.frontend import Graph, load_graph
 from tvm_ext.frontend.draws import DRAW, Draws
@@ -28,8 +29,8 @@ def compile(
 ) -> "Model":
     """Compile an ONNX model: a path, bytes or a ModelProto.
 
-    `shapes` pins dynamic dimensions by input name. If any are left, the model is compiled by `run`,
-    once for each set of shapes. `threads` defaults to the physical cores that the process may use.
+    `shapes` pins dynamic dimensions by input name; those that are left stay symbolic. `threads`
+    defaults to the physical cores that the process may use.
     """
     if threads is None:
         threads = physical_cores()
@@ -61,8 +62,9 @@ class Model:
         self._feed = Feeder(self._inputs, on_gpu=not is_cpu(target))
         self._output_names = [spec.name for spec in graph.outputs]
         self._missing = missing_here(target)
-        self._stage = Stage(replace(graph, inputs=self._inputs + hidden), target, threads)
-        if self._stage.latest:
+        graph = replace(graph, inputs=self._inputs + hidden)
+        self._stage = (Stage if is_one_stage(graph) else Runner)(graph, target, threads)
+        if isinstance(self._stage, Stage) and self._stage.latest:
             self._outputs = self._stage.latest.outputs
 
     @property
@@ -76,12 +78,12 @@ class Model:
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
-        """The launches, in order. With dynamic dimensions, those of the latest run."""
-        return self._compiled("kernels").kernels
+        """The launches, in order. With graph breaks, those of each stage compiled so far."""
+        return tuple(kernel for program in self._compiled("kernels") for kernel in program.kernels)
 
     def source(self) -> str:
         """The generated CUDA C, or LLVM IR."""
-        return self._compiled("source()").source()
+        return "".join(program.source() for program in self._compiled("source()"))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, in the graph's order. Several threads may call it at once.
@@ -94,13 +96,17 @@ class Model:
         arrays += map(next, self._draws)
         return dict(zip(self._output_names, self._stage.run(arrays), strict=True))
 
-    def _compiled(self, wanted: str) -> Program:
-        if self._stage.latest is None:
+    def _compiled(self, wanted: str) -> list[Program]:
+        if isinstance(self._stage, Runner):
+            programs = list(self._stage.programs())
+        else:
+            programs = [self._stage.latest] if self._stage.latest else []
+        if not programs:
             raise Error(
                 f"{wanted} is not known yet, since the model is compiled for the inputs that it is "
                 "given: pin every dynamic dimension with `shapes`, or run it once"
             )
-        return self._stage.latest
+        return programs
 
 
 def _bound(spec: TensorSpec, sizes: Mapping[str, int]) -> TensorSpec:

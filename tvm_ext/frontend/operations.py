@@ -1,8 +1,11 @@
 """A graph as plain Python values: attributes decoded, tensors in NumPy, functions inlined."""
 
+import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,8 +16,11 @@ from tvm_ext.errors import Error
 from tvm_ext.frontend.reading import ModelFile
 
 MAX_FUNCTION_DEPTH = 100
+MAX_SUBGRAPH_DEPTH = 30
+MAX_NODES = 1_000_000
+"""With those of subgraphs, and with a function's counted once for each call."""
 
-_call_numbers = itertools.count()
+_scope_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -62,8 +68,10 @@ class Body:
     constants: Mapping[str, np.ndarray]
     operations: tuple[Operation, ...]
     outputs: tuple[str, ...]
+    declared: Mapping[str, onnx.TypeProto] = field(default_factory=dict)
+    """The types that a subgraph states for its inputs and outputs, in full or in part."""
 
-    @property
+    @cached_property
     def captures(self) -> list[str]:
         """The names that the body uses but does not define."""
         defined = {*self.inputs, *self.constants}
@@ -77,6 +85,16 @@ class Body:
             yield operation
             for subgraph in operation.subgraphs:
                 yield from subgraph.walk()
+
+
+def plain_name(name: str) -> str:
+    """A value's name as the model spells it."""
+    return re.sub(r"^\0\d+:", "", name).replace("\0", "/")
+
+
+def _unique_prefix() -> str:
+    """No name in a model holds a NUL, so this keeps the names of one scope apart."""
+    return f"\0{next(_scope_numbers)}:"
 
 
 def _domain(name: str) -> str:
@@ -96,6 +114,7 @@ class _Scope:
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
     label_prefix: str = ""
     depth: int = 0
+    subgraph_depth: int = 0
 
 
 class Parser:
@@ -105,9 +124,11 @@ class Parser:
         self._file = file
         self._functions = {(f.domain, f.name, f.overload): f for f in file.model.functions}
         self._node_numbers = itertools.count()
+        self._function_sizes: dict[tuple[str, str, str], int] = {}
 
     def main_graph(self) -> Body:
         model = self._file.model
+        _check_node_count(self._count(model.graph.node, 0))
         return self._graph(model.graph, _Scope(_opsets(model.opset_import) or {"": 1}))
 
     def expansion(self, function: onnx.FunctionProto, call: Operation) -> Body:
@@ -115,6 +136,36 @@ class Parser:
         scope = _Scope({call.domain: call.opset})
         operations = self._inline(function, call.header, call.label, scope)
         return Body((), {}, tuple(operations), tuple(filter(None, call.outputs)))
+
+    def _count(self, nodes: Sequence[onnx.NodeProto], depth: int) -> int:
+        """The nodes that parsing would give, found in time linear in the size of the file."""
+        if len(nodes) > MAX_NODES or depth > MAX_FUNCTION_DEPTH + MAX_SUBGRAPH_DEPTH:
+            return len(nodes)  # refused either way, the depth by the parser
+        total, sizes = len(nodes), self._function_sizes
+        for node in nodes:
+            total += sum(self._count(a.g.node, depth + 1) for a in node.attribute if a.g.node)
+            if (key := (node.domain, node.op_type, node.overload)) in self._functions:
+                if key not in sizes:
+                    sizes[key] = 0  # ends a recursion, which the parser refuses
+                    sizes[key] = self._count(self._functions[key].node, depth + 1)
+                total += sizes[key]
+        return total
+
+    def _subgraph(self, graph: onnx.GraphProto, outer: _Scope, label: str) -> Body:
+        """Its own names become unique, so that nodes from outside can be moved into it."""
+        if outer.subgraph_depth == MAX_SUBGRAPH_DEPTH:
+            raise Error(f"node {label!r}: subgraphs nest more than {MAX_SUBGRAPH_DEPTH} deep")
+        own = {value.name for value in (*graph.input, *graph.initializer)}
+        own.update(sparse.values.name for sparse in graph.sparse_initializer)
+        own.update(name for node in graph.node for name in node.output)
+        prefix = _unique_prefix()
+        scope = replace(
+            outer,
+            rename=lambda name: prefix + name if name in own else outer.rename(name),
+            subgraph_depth=outer.subgraph_depth + 1,
+        )
+        declared = {scope.rename(x.name): copy.copy(x.type) for x in (*graph.output, *graph.input)}
+        return replace(self._graph(graph, scope), declared=declared)
 
     def _graph(self, graph: onnx.GraphProto, scope: _Scope) -> Body:
         constants = {scope.rename(t.name): self._file.array(t) for t in graph.initializer}
@@ -131,6 +182,7 @@ class Parser:
     def _nodes(self, nodes: Iterable[onnx.NodeProto], scope: _Scope) -> Iterator[Operation]:
         for node in nodes:
             number = next(self._node_numbers)
+            _check_node_count(number)  # a graph that is passed to a function can multiply
             label = scope.label_prefix + (node.name or f"{node.op_type}_{number}")
             header = onnx.NodeProto(
                 op_type=node.op_type,
@@ -161,14 +213,14 @@ class Parser:
             label=label,
             inputs=tuple(header.input),
             outputs=tuple(header.output),
-            attributes={name: self._decode(a, scope) for name, a in attributes.items()},
+            attributes={name: self._decode(a, scope, label) for name, a in attributes.items()},
             header=header,
         )
 
-    def _decode(self, attribute: AttributeProto, scope: _Scope) -> Any:
+    def _decode(self, attribute: AttributeProto, scope: _Scope, label: str) -> Any:
         match attribute.type:
             case AttributeProto.GRAPH:
-                return self._graph(attribute.g, scope)
+                return self._subgraph(attribute.g, scope, label)
             case AttributeProto.TENSOR:
                 return self._file.array(attribute.t)
             case AttributeProto.SPARSE_TENSOR:
@@ -188,8 +240,7 @@ class Parser:
         if len(call.input) > len(function.input) or len(call.output) > len(function.output):
             raise Error(f"node {label!r} has more inputs or outputs than {function.name!r}")
         actual = dict(itertools.zip_longest(function.input, call.input, fillvalue=""))
-        # No name in a model holds a NUL, so this keeps the function's own names apart.
-        prefix = f"\0{next(_call_numbers)}:"
+        prefix = _unique_prefix()
         scope = replace(
             outer,
             opsets={**outer.opsets, **_opsets(function.opset_import)},
@@ -203,6 +254,11 @@ class Parser:
             if output:
                 result = onnx.helper.make_node("Identity", [scope.rename(formal)], [output])
                 yield self._operation(result, {}, label, _Scope({"": 1}))
+
+
+def _check_node_count(count: int) -> None:
+    if count > MAX_NODES:
+        raise Error(f"the model has more than {MAX_NODES:,} nodes, with its functions inlined")
 
 
 def _resolve(

@@ -1,15 +1,20 @@
 """Checks a graph's structure and operators, and puts its live nodes in a runnable order."""
 
-from collections import defaultdict
-from collections.abc import Collection
+from collections import ChainMap, defaultdict
+from collections.abc import MutableMapping
 from dataclasses import replace
 
 import onnx
 
 from tvm_ext.errors import Error
 from tvm_ext.frontend import converters, schema_functions
-from tvm_ext.frontend.operations import Body, Operation
+from tvm_ext.frontend.converters import selection
+from tvm_ext.frontend.operations import Body, Operation, plain_name
 from tvm_ext.frontend.reading import one_line
+
+CONTROL_FLOW = ("If", "Loop", "Scan")
+GRAPH_BREAKS = (*CONTROL_FLOW, "Compress", "NonMaxSuppression", "NonZero", "Unique")
+"""The operators that no single converter handles, since the host has a part in them."""
 
 _NAMES_SHOWN = 5
 
@@ -30,11 +35,15 @@ def check_operators(body: Body) -> None:
         raise Error(f"unsupported operators: {'; '.join(listed)}")
     for operation in body.walk():
         _check_schema(operation)
+        if operation.qualified_type in CONTROL_FLOW and (fault := _subgraph_fault(operation)):
+            raise Error(f"invalid graph: {operation}: {fault}")
 
 
 def _is_supported(operation: Operation) -> bool:
+    if operation.domain in (selection.MEASURE, selection.FILL):
+        return False
     return (
-        (operation.domain, operation.op_type) == ("", "If")
+        operation.qualified_type in GRAPH_BREAKS
         or converters.find(operation) is not None
         or schema_functions.can_expand(operation)
     )
@@ -64,7 +73,38 @@ def _check_schema(operation: Operation) -> None:
         raise Error(f"invalid graph: {operation}: {one_line(cause)}") from None
 
 
-def in_running_order(body: Body, outer_names: Collection[str] = ()) -> Body:
+def _subgraph_fault(operation: Operation) -> str | None:
+    """What ONNX's checker cannot see, since a header has no subgraphs."""
+    given, wanted = len(operation.inputs), len(operation.outputs)
+    if operation.op_type == "If":
+        if given != 1 or not operation.inputs[0]:
+            return "it needs one input, the condition"
+        names, takes, gives = ["then_branch", "else_branch"], 0, wanted
+    elif operation.op_type == "Loop":
+        if not all(operation.inputs[2:]) or wanted < given - 2:
+            return "each carried value needs an input and an output"
+        names, takes, gives = ["body"], max(given, 2), wanted + 1
+    else:
+        operands = operation.inputs[operation.opset < 9 :]
+        sequences = operation.attributes.get("num_scan_inputs")
+        if not isinstance(sequences, int) or not 1 <= sequences <= len(operands):
+            return f"num_scan_inputs must be from 1 to {len(operands)}, not {sequences}"
+        if not all(operands) or wanted < len(operands) - sequences:
+            return "each state needs an input and an output"
+        names, takes, gives = ["body"], len(operands), wanted
+    for name in names:
+        body = operation.attributes.get(name)
+        if not isinstance(body, Body):
+            return f"it has no {name}"
+        if (len(body.inputs), len(body.outputs)) != (takes, gives):
+            return (
+                f"its {name} must have {takes} inputs and {gives} outputs, "
+                f"but has {len(body.inputs)} and {len(body.outputs)}"
+            )
+    return None
+
+
+def in_running_order(body: Body, outer_names: MutableMapping[str, None] | None = None) -> Body:
     """`body` with each node after those it reads, less whatever no output needs."""
     producers: dict[str, int] = {}
     given = {*body.inputs, *body.constants}
@@ -73,16 +113,19 @@ def in_running_order(body: Body, outer_names: Collection[str] = ()) -> Body:
     for position, operation in enumerate(body.operations):
         for name in filter(None, operation.outputs):
             if name in producers or name in given:
-                raise Error(f"invalid graph: {operation} defines {name!r} a second time")
+                raise Error(
+                    f"invalid graph: {operation} defines {plain_name(name)!r} a second time"
+                )
             producers[name] = position
-    known = {*given, *producers, *outer_names}
+    known = ChainMap(dict.fromkeys((*given, *producers)), outer_names or {})
     for operation in body.operations:
         for name in operation.reads:
             if name not in known:
-                raise Error(f"invalid graph: {operation} reads {name!r}, which nothing defines")
+                shown = plain_name(name)
+                raise Error(f"invalid graph: {operation} reads {shown!r}, which nothing defines")
     for name in body.outputs:
         if name not in known:
-            raise Error(f"invalid graph: nothing defines the output {name!r}")
+            raise Error(f"invalid graph: nothing defines the output {plain_name(name)!r}")
 
     needed = set(body.outputs)
     live = []
@@ -94,7 +137,7 @@ def in_running_order(body: Body, outer_names: Collection[str] = ()) -> Body:
     return replace(body, operations=tuple(reversed(live)), constants=constants)
 
 
-def _with_ordered_subgraphs(operation: Operation, known: Collection[str]) -> Operation:
+def _with_ordered_subgraphs(operation: Operation, known: MutableMapping[str, None]) -> Operation:
     attributes = {
         name: in_running_order(value, known) if isinstance(value, Body) else value
         for name, value in operation.attributes.items()

@@ -24,10 +24,13 @@ from tvm_ext.frontend.converters import (  # noqa: F401
     resize,
     running_logs,
     sampling,
+    selection,
     sequences,
     shapes,
     stock,
+    suppression,
     unary,
+    unique,
 )
 from tvm_ext.frontend.converters.registry import CONVERTERS, Converter
 from tvm_ext.frontend.operations import Operation

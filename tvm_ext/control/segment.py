@@ -1,0 +1,143 @@
+"""The nodes between two breaks, as a stage that learns its input types from what it is given."""
+
+import math
+import threading
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm
+
+from tvm_ext.control import sizes
+from tvm_ext.control.values import UNKNOWN, Sizes, Type, Value, agreed, dtype_of, on_host
+from tvm_ext.frontend import Graph, to_relax
+from tvm_ext.frontend.operations import Body
+from tvm_ext.frontend.shape_inputs import needed_at_import
+from tvm_ext.runtime import gpu
+from tvm_ext.runtime.program import Program
+from tvm_ext.signature import TensorSpec
+from tvm_ext.stage import MAX_PROGRAMS, Stage
+from tvm_ext.target import is_cpu
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """The stage for one set of dtypes and ranks."""
+
+    stage: Stage
+    sizes: tuple[Sizes, ...]
+
+    def fits(self, values: Sequence[Value]) -> bool:
+        return all(
+            size is None or size == actual
+            for value, shape in zip(values, self.sizes, strict=True)
+            for size, actual in zip(shape, value.array.shape, strict=True)
+        )
+
+
+class Segment:
+    """A size is compiled in if its producer says that it is fixed, until it is seen to change."""
+
+    def __init__(self, body: Body, target: tvm.target.Target, threads: int) -> None:
+        self.inputs, self.outputs = body.inputs, body.outputs
+        self._body, self._target, self._threads = body, target, threads
+        self._on_gpu = not is_cpu(target)
+        self._read_by_host = needed_at_import(body).intersection(body.inputs)
+        self._variants: dict[Hashable, _Variant] = {}
+        self._compiling = threading.Lock()
+        self._latest: Stage | None = None
+
+    def programs(self) -> Iterator[Program]:
+        if self._latest and self._latest.latest:
+            yield self._latest.latest
+
+    def prepare(self, types: Sequence[Type]) -> list[Type]:
+        unknown = [UNKNOWN] * len(self.outputs)
+        kinds, patterns, expected = list[Hashable](), {}, []
+        for name, given in zip(self.inputs, types, strict=True):
+            dtype, shape = given
+            if not dtype or shape is None:
+                return unknown
+            if name not in self._read_by_host:
+                kinds.append((dtype, len(shape)))
+            elif given.is_static and sizes.can_be_symbolic(dtype, count := math.prod(shape)):  # type: ignore[arg-type]
+                patterns[name] = sizes.all_natural(count)
+                kinds.append((dtype, shape, patterns[name]))
+            else:
+                return unknown
+            expected.append(Type(dtype, tuple(x if isinstance(x, int) else None for x in shape)))
+        self._latest = self._add(tuple(kinds), expected, patterns).stage
+        program = self._latest.latest
+        return [Type(spec.dtype, spec.shape) for spec in program.outputs] if program else unknown
+
+    def infer(self, types: Sequence[Type]) -> list[Type]:
+        if self._read_by_host or not all(x.is_static for x in types):
+            return [UNKNOWN] * len(self.outputs)
+        graph = self._graph(types, {})
+        shapes: dict[str, Any] = {spec.name: spec.shape for spec in graph.inputs}
+        results = to_relax(graph, shapes, {})["main"].ret_ty.fields
+        return [Type(str(x.dtype), tuple(map(int, x.shape))) for x in results]
+
+    def run(self, values: Sequence[Value]) -> list[Value]:
+        arrays, kinds, patterns = [], list[Hashable](), {}
+        for name, (array, _) in zip(self.inputs, values, strict=True):
+            dtype, shape = dtype_of(array), tuple(array.shape)
+            if name in self._read_by_host and sizes.can_be_symbolic(dtype, math.prod(shape)):
+                patterns[name], carriers = sizes.encode(on_host(array))
+                arrays += carriers
+                kinds.append((dtype, shape, patterns[name]))
+            else:
+                arrays.append(array)
+                kinds.append((dtype, len(shape)))
+        variant = self._variants.get(key := tuple(kinds))
+        if variant is None or not variant.fits(values):
+            variant = self._widen(key, values, patterns)
+        stage = self._latest = variant.stage
+        # A program that is given tensors on the GPU leaves its results there.
+        results = stage.run(gpu.upload(arrays) if self._on_gpu else arrays)
+        assert stage.latest is not None
+        return [
+            Value(array, spec.shape or ())
+            for array, spec in zip(results, stage.latest.outputs, strict=True)
+        ]
+
+    def _widen(
+        self, key: Hashable, values: Sequence[Value], patterns: Mapping[str, sizes.Pattern]
+    ) -> _Variant:
+        with self._compiling:
+            former = self._variants.get(key)
+            if former and former.fits(values):
+                return former
+            types = []
+            for position, (array, expected) in enumerate(values):
+                shape = tuple(array.shape)
+                if self.inputs[position] not in patterns:
+                    shape = agreed(shape, expected, former and former.sizes[position])
+                types.append(Type(dtype_of(array), shape))
+            return self._add(key, types, patterns)
+
+    def _add(
+        self, key: Hashable, types: Sequence[Type], patterns: Mapping[str, sizes.Pattern]
+    ) -> _Variant:
+        stage = Stage(self._graph(types, patterns), self._target, self._threads)
+        if key not in self._variants and len(self._variants) >= MAX_PROGRAMS:
+            del self._variants[next(iter(self._variants))]
+        self._variants[key] = _Variant(stage, tuple(x.sizes or () for x in types))
+        return self._variants[key]
+
+    def _graph(self, types: Sequence[Type], patterns: Mapping[str, sizes.Pattern]) -> Graph:
+        inputs: list[TensorSpec] = []
+        constants: dict[str, np.ndarray] = dict(self._body.constants)
+        operations = self._body.operations
+        for name, (dtype, shape) in zip(self.inputs, types, strict=True):
+            if name in patterns:
+                carriers, decoder = sizes.decoder(name, dtype, shape, patterns[name])  # type: ignore[arg-type]
+                inputs += carriers
+                constants.update(decoder.constants)
+                operations = decoder.operations + operations
+            else:
+                inputs.append(TensorSpec(name, dtype, shape))
+        body = Body(tuple(spec.name for spec in inputs), constants, operations, self.outputs)
+        outputs = tuple(TensorSpec(name, "", None) for name in self.outputs)
+        return Graph(tuple(inputs), outputs, frozenset(self._read_by_host - set(patterns)), body)
