@@ -3,6 +3,7 @@
 TVM hands each thread one contiguous part of the range, so the two ways of fusing differ in balance.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -58,6 +59,15 @@ def emit_phase(builder: Builder, members: Sequence[Member]) -> tuple[int, ...]:
             with builder.when(None):
                 _emit_tasks(builder, member, integer(0), 1)
         return (1,)
+    if not is_static:
+        # An item without a task would still allocate its scratch memory.
+        most = functools.reduce(tirx.Max, (builder.index(x.tasks) for x in members), integer(1))
+        items = builder.hold(tirx.Min(most, integer(fused.range.items)))
+        with builder.count(items, "item", tirx.ForKind.PARALLEL) as item:
+            for member in members:
+                with builder.when(None):
+                    _emit_tasks(builder, member, item, items)
+        return fused.range.global_size
     with builder.count(integer(fused.range.items), "item", tirx.ForKind.PARALLEL) as item:
         for member, part in zip(members, fused.members, strict=True):
             guard = part.guard and tirx.And(part.guard[0] <= item, item < part.guard[1])
@@ -66,7 +76,7 @@ def emit_phase(builder: Builder, members: Sequence[Member]) -> tuple[int, ...]:
     return fused.range.global_size
 
 
-def _emit_tasks(builder: Builder, member: Member, item: ir.Expr, items: int) -> None:
+def _emit_tasks(builder: Builder, member: Member, item: ir.Expr, items: int | ir.Expr) -> None:
     """Run the share of a member's tasks that falls to one of its work-items."""
     for tensor in member.scratch:
         builder.allocate(tensor)

@@ -16,7 +16,7 @@ from tvm import tirx
 from tvm_ext.geometry.index import ZERO, Axis, Index, ceildiv, row_major, volume
 from tvm_ext.kernel import costs, nests
 from tvm_ext.kernel.nests import Nest, Rewriter, Store, outermost_first
-from tvm_ext.kernel.symbols import capacity
+from tvm_ext.kernel.symbols import capacity, integer
 from tvm_ext.kernel.values import Tensor, Value, apply, const, item_size, load, loads
 from tvm_ext.schedules.builder import Builder
 from tvm_ext.schedules.cpu.caches import prefetch
@@ -31,6 +31,10 @@ from tvm_ext.schedules.rule import Declined
 from tvm_ext.schedules.statistics import scratch_store
 
 _MAX_ROWS = 8
+_LOWEST_TAIL = 2
+"""Rows in the last tile of an unknown number. A tile of one row would wait just as long."""
+_HIGHEST_TAIL = 4
+_STEPS_AHEAD = 16
 _ROWS_PER_TASK = 192
 _FMA_LATENCY = 4
 _PER_CYCLE = 2
@@ -155,12 +159,26 @@ class _Matmul:
             self._emit_panel(builder, self._fill)
         height, rows = self._rows.inner.extent, self._roles.rows
         if height.constant is None:
-            self._emit_tiles(builder, ZERO, Axis(ceildiv(height, rows)), rows)
+            self._emit_dynamic_tiles(builder, height)
         else:
             self._emit_tiles(builder, ZERO, Axis(height // rows), rows)
             if rest := height.constant % rows:
                 self._emit_tiles(builder, height - rest, Axis(1), rest)
         emit_sweep(builder, self._machine, self._epilogue)
+
+    def _emit_dynamic_tiles(self, builder: Builder, height: Index) -> None:
+        """Whole tiles, then lower ones. Those pay for their code only where weights are read."""
+        rows = self._roles.rows
+        if not self._packed or rows <= _LOWEST_TAIL:
+            self._emit_tiles(builder, ZERO, Axis(ceildiv(height, rows)), rows, overhangs=True)
+            return
+        self._emit_tiles(builder, ZERO, Axis(height // rows), rows)
+        done = height // rows * rows
+        for lower in dict.fromkeys([min(rows - 1, _HIGHEST_TAIL), _LOWEST_TAIL]):
+            # A tile of an even height also takes a rest of one row less.
+            tiles = Axis((height - done + (1 - lower % 2)) // lower)
+            self._emit_tiles(builder, done, tiles, lower, overhangs=True)
+            done += tiles.extent * lower
 
     def _emit_panel(self, builder: Builder, fill: Store) -> None:
         if length := self._columns.length:
@@ -171,7 +189,9 @@ class _Matmul:
                 emit_sweep(builder, self._machine, (zeros,))
         emit_sweep(builder, self._machine, (fill,))
 
-    def _emit_tiles(self, builder: Builder, start: Index, tiles: Axis, rows: int) -> None:
+    def _emit_tiles(
+        self, builder: Builder, start: Index, tiles: Axis, rows: int, overhangs: bool = False
+    ) -> None:
         lanes = self._machine.lanes(self._dtype)
         lane, first = Axis(lanes, "lane"), start + tiles.position * rows
         registers = Tensor("tile", self._dtype, (Index.of(rows * self._width),))
@@ -188,13 +208,13 @@ class _Matmul:
             emit_stores(builder, self._machine, stores, [lane])
 
         with builder.loop(tiles), ExitStack() as depth:
-            scalars = [self._scalar(builder, first + row) for row in range(rows)]
+            scalars = [self._scalar(builder, first + row, overhangs) for row in range(rows)]
             products = [(scalar, panel) for scalar in scalars for panel in panels]
             builder.allocate_registers(registers)
             write(registers, ZERO, [const(0, self._dtype)] * len(slots))
             for axis in self._depth:
                 depth.enter_context(builder.loop(axis))
-            self._prefetch(builder, tiles)
+            self._prefetch(builder, tiles, is_tail=overhangs and rows < self._roles.rows)
             totals = [load(registers, at) for at in slots]
             write(
                 registers,
@@ -204,25 +224,40 @@ class _Matmul:
             depth.close()
             write(self._totals, first * self._width, totals)
 
-    def _scalar(self, builder: Builder, row: Index) -> Value:
+    def _scalar(self, builder: Builder, row: Index, overhangs: bool) -> Value:
         height = self._rows.inner.extent
-        if height.constant is None:  # the last tile repeats the last row
+        if overhangs:  # the last tile repeats the last row
             last = Axis(height, "row")
             builder.variables[last] = tirx.Min(builder.index(row), builder.index(height - 1))
             row = last.index
         return Rewriter({self._rows.inner: row})(self._narrow(self._roles.scalar))
 
-    def _prefetch(self, builder: Builder, tiles: Axis) -> None:
-        """Spread the fetching of the next panel over this one's tiles, which reread the cache."""
+    def _prefetch(self, builder: Builder, tiles: Axis, is_tail: bool) -> None:
+        """Spread the fetching of the next panel over this one's tiles, which reread the cache.
+
+        A tail may be the only tile, so it fetches what it is about to read.
+        """
         count = tiles.extent.constant
-        if not self._packed or not count or count == 1:
+        if not self._packed or count in (0, 1):
             return
-        tensor, depth = self._packed.tensor, volume(self._depth)
-        line, share = CACHE_LINE // item_size(tensor.dtype), math.ceil(self._width / count)
+        tensor, depth, width = self._packed.tensor, volume(self._depth), self._width
+        line = CACHE_LINE // item_size(tensor.dtype)
         [current] = loads(
             [Rewriter(dict.fromkeys([self._column, *self._depth], ZERO))(self._panel)]
         )
-        ahead = current.index + depth * self._width
-        ahead += (tiles.position * depth + row_major(self._depth)) * share
-        for offset in range(0, share, line):
-            prefetch(builder, tensor, ahead + offset)
+        if is_tail:
+            ahead = (row_major(self._depth) + _STEPS_AHEAD) * width
+            offsets = range(0, width, line)
+        else:
+            share = self._share(builder, tiles.extent, line)
+            ahead = depth * width + (tiles.position * depth + row_major(self._depth)) * share
+            offsets = range(0, share.constant or 1, line)
+        for offset in offsets:
+            prefetch(builder, tensor, current.index + ahead + offset)
+
+    def _share(self, builder: Builder, tiles: Index, line: int) -> Index:
+        """The elements that each step of each tile fetches: at most a line, if it is dynamic."""
+        if tiles.constant is not None:
+            return Index.of(math.ceil(self._width / tiles.constant))
+        share, wanted = Axis(line + 1, "share"), (tiles + self._width - 1) // tiles
+        return builder.bind(share, tirx.Min(builder.index(wanted), integer(line)))
