@@ -8,6 +8,7 @@ from tvm_ext.frontend.converters import (  # noqa: F401
     deformable,
     determinant,
     fourier,
+    grid_sample,
     indexing,
     layout,
     linear,

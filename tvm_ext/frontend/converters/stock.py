@@ -2,8 +2,6 @@
 
 from tvm_ext.frontend.converters.registry import CONVERTERS, Converter
 
-_STANDARD = ("GridSample",)
 _MICROSOFT = ("BiasGelu", "FastGelu", "MatMulInteger16")
 
-CONVERTERS.update({("", op_type): Converter(None) for op_type in _STANDARD})
 CONVERTERS.update({("com.microsoft", op_type): Converter(None) for op_type in _MICROSOFT})
