@@ -47,10 +47,7 @@ def grid_sample(node: Node) -> Tensor:
 def _taps(node: Node, unit: Tensor, size: int) -> tuple[Tensor, Tensor | None]:
     """The pixels around each point along one axis, and their weights unless there is just one."""
     mode = node.choice("mode", "linear", "bilinear", "nearest", "cubic", "bicubic")
-    if node.get("align_corners"):
-        at = (unit + 1) / 2 * (size - 1)
-    else:
-        at = ((unit + 1) * size - 1) / 2
+    at = (unit + 1) / 2 * (size - 1) if node.get("align_corners") else ((unit + 1) * size - 1) / 2
     at = binary("min", binary("max", at, -_FAR), _FAR)
     if mode == "nearest":
         return _pixels(node, unary("round", at), [0], size), None
