@@ -9,10 +9,11 @@ from benchmarks.engines import PEERS
 from benchmarks.harness import Harness
 from benchmarks.options import pattern, positive
 from benchmarks.report import describe_machine
-from benchmarks.suites import broadcast, graphs, models, scaling
+from benchmarks.suites import broadcast, graphs, models, scaling, symbolic
 
 SUITES = {
     "models": models.run,
+    "symbolic": symbolic.run,
     "workloads": graphs.run_workloads,
     "unseen": graphs.run_unseen,
     "broadcast": broadcast.run,
