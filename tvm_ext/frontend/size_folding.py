@@ -74,8 +74,9 @@ def _map(apply: Callable[..., Any], *operands: np.ndarray) -> np.ndarray | None:
 def unary(name: str, x: np.ndarray) -> np.ndarray | None:
     if name in ("ceil", "floor", "round"):
         return x
-    apply = {"negative": operator.neg, "abs": abs}.get(name)
-    return None if apply is None else objects([apply(size) for size in x.flat], x.shape)
+    if name not in ("negative", "abs"):
+        return None
+    return objects([abs(size) if name == "abs" else -size for size in x.flat], x.shape)
 
 
 def binary(name: str, x: np.ndarray, y: np.ndarray, is_float: bool) -> np.ndarray | None:
@@ -105,5 +106,5 @@ def where(condition: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray | N
 def reduce(name: str, x: np.ndarray, axes: list[int], keepdims: bool) -> np.ndarray | None:
     if name not in _REDUCTIONS or len(axes) != x.ndim:
         return None
-    total = functools.reduce(_ARITHMETIC[_REDUCTIONS[name]], x.flat)  # type: ignore[arg-type]
+    total = functools.reduce(_ARITHMETIC[_REDUCTIONS[name]], x.flat)
     return objects([total], (1,) * x.ndim if keepdims else ())

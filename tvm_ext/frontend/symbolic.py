@@ -37,7 +37,7 @@ def trace_graph(
     """
     trace = Trace(speculative=shapes is None)
     given = {
-        spec.name: _dimensions(trace, position, spec, shapes and shapes[spec.name])
+        spec.name: _dimensions(trace, position, spec, None if shapes is None else shapes[spec.name])
         for position, spec in enumerate(graph.inputs)
     }
     for name, shape in given.items():

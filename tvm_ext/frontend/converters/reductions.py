@@ -11,8 +11,8 @@ from tvm_ext.frontend.sizes import is_static, surely_empty
 from tvm_ext.frontend.tensor import Tensor, binary, normalize_axes, reduce, unary, where
 
 _SCAN_BLOCK = 32
-_DYNAMIC_SCAN_LEVELS = 3
-"""Levels of blocks in a scan of unknown length. The work stays linear up to 2^30 elements."""
+_DYNAMIC_SCAN_LEVELS = 2
+"""Levels of blocks in a scan of unknown length. The work stays linear up to 2^20 elements."""
 
 
 def _axes(node: Node) -> list[int]:
