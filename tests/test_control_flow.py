@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
+import tvm
 from breaks import agree, builds, compiled  # noqa: F401
 from onnx import TensorProto, helper
 
@@ -169,6 +170,27 @@ def test_no_iterations_with_undeclared_shapes():
     }""")
     [stack] = agree(model, n=np.array(0), x=normal(2, 3, dtype="float16"))
     assert stack.shape == (0, 3, 2)
+
+
+def test_each_iteration_draws_its_own_numbers():
+    model = compiled("""g (int64 n) => (float[k,4] all) {
+        all = Loop(n, "") <body = step (int64 i, bool c) => (bool d, float[4] item) {
+            d = Identity(c)
+            item = RandomUniform<shape=[4]>()
+        }>
+    }""")
+    drawn = [model.run({"n": 3})["all"] for _ in range(2)]
+    assert len(np.unique(drawn)) == 24
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="it needs a GPU, or the emulator")
+@pytest.mark.parametrize("limit", [0, 3])
+def test_inputs_on_the_gpu_give_outputs_there(counter, limit):
+    inputs = counting(limit)
+    outputs = counter.run({name: tvm.runtime.tensor(x, tvm.cuda()) for name, x in inputs.items()})
+    for got, want in zip(outputs.values(), agree(counter, **inputs), strict=True):
+        assert got.device == tvm.cuda()
+        np.testing.assert_array_equal(got.numpy(), want)
 
 
 def test_scan_with_axes_and_directions(builds):  # noqa: F811

@@ -113,7 +113,7 @@ class Segment:
             for position, (array, expected) in enumerate(values):
                 shape = tuple(array.shape)
                 if self.inputs[position] not in patterns:
-                    shape = agreed(shape, expected, former and former.sizes[position])
+                    shape = agreed(shape, expected, former.sizes[position] if former else None)
                 types.append(Type(dtype_of(array), shape))
             return self._add(key, types, patterns)
 
