@@ -9,8 +9,8 @@ from tvm_ext.errors import Error
 from tvm_ext.kernel.symbols import Symbols, integer
 from tvm_ext.kernel.values import Tensor
 from tvm_ext.kernel.write import close
+from tvm_ext.relay_ops.calls import shape_of
 from tvm_ext.relay_ops.dtypes import dtype_of
-from tvm_ext.relay_ops.operator import shape_of
 from tvm_ext.schedules.builder import Builder
 from tvm_ext.schedules.rule import RANGE, RULE
 

@@ -1,5 +1,6 @@
 """Reads a run of Relax bindings as kernels over tensors, and writes other kernels in its place."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,8 +14,8 @@ from tvm_ext.kernel.symbols import Symbols, to_tir
 from tvm_ext.kernel.values import Tensor
 from tvm_ext.passes.checks import GUARD
 from tvm_ext.passes.provenance import sources_of, span_of
+from tvm_ext.relay_ops.calls import has_shape
 from tvm_ext.relay_ops.dtypes import dtype_of
-from tvm_ext.relay_ops.operator import has_shape
 from tvm_ext.schedules.rule import RULE, with_declined
 
 
@@ -134,7 +135,8 @@ class Segment:
 
     def add(self, function: tirx.PrimFunc, name: str) -> ir.GlobalVar:
         """Put a function in the module, unless an equal one is there."""
-        return self._builder.add_func(function, name)
+        identifier = re.sub(r"\W", "", name, flags=re.ASCII)  # TE names a function "<lambda>"
+        return self._builder.add_func(function, identifier)
 
     def call(
         self,

@@ -13,7 +13,7 @@ from tvm_ext.errors import Error
 from tvm_ext.kernel.symbols import integer
 from tvm_ext.passes.checks import check_sizes, out_of_range
 from tvm_ext.relay_ops import reductions
-from tvm_ext.relay_ops.operator import shape_of
+from tvm_ext.relay_ops.calls import shape_of
 from tvm_ext.relay_ops.shapes import static_size
 
 # TVM keeps a function with this prefix out of a CUDA graph, whose replay would skip it.

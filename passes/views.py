@@ -8,7 +8,7 @@ from tvm import IRModule, ir, relax, te, transform
 
 from tvm_ext.geometry.regions import Region, View, regions_of, slice_plan
 from tvm_ext.passes.rewriter import rewrite_calls
-from tvm_ext.relay_ops.operator import has_shape, shape_of
+from tvm_ext.relay_ops.calls import has_shape, shape_of
 from tvm_ext.relay_ops.shapes import static_size
 from tvm_ext.relay_ops.stock import LEGALIZERS
 from tvm_ext.schedules.rule import with_declined

@@ -3,7 +3,6 @@
 from tvm_ext.relay_ops.gradient import elementwise_add_grad
 from tvm_ext.relay_ops.operator import Operator as _Operator
 from tvm_ext.relay_ops.registration import register_implementation, register_operator
-from tvm_ext.relay_ops.strategy import legalize_map as legalize_map
 from tvm_ext.relay_ops.table import TABLE as TABLE
 from tvm_ext.relay_ops.table import for_onnx as for_onnx
 from tvm_ext.relay_ops.variadic import add_n, max_n, mean_n, min_n

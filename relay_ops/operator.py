@@ -10,9 +10,7 @@ from tvm import ir, relax
 
 from tvm_ext.errors import Error
 from tvm_ext.geometry.broadcast import align, place
-from tvm_ext.relay_ops.calls import has_shape as has_shape
-from tvm_ext.relay_ops.calls import integer, naming, require_expressions, typed_call
-from tvm_ext.relay_ops.calls import shape_of as shape_of
+from tvm_ext.relay_ops.calls import integer, naming, require_expressions, shape_of, typed_call
 from tvm_ext.relay_ops.computes import Compute
 from tvm_ext.relay_ops.dtypes import describe_dtypes, dtype_of
 from tvm_ext.relay_ops.layouts import Layouts, common_layout, layout_rank

@@ -9,8 +9,8 @@ import tvm
 from onnx import helper, numpy_helper
 from tvm import relax
 
-from tvm_ext import relay_ops
 from tvm_ext.frontend import load_graph, to_relax
+from tvm_ext.relay_ops.strategy import legalize_map
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -24,7 +24,7 @@ def _convert(source, **inputs):
 
 
 def _run(source, **inputs):
-    module = relax.transform.LegalizeOps(relay_ops.legalize_map(TARGET))(_convert(source, **inputs))
+    module = relax.transform.LegalizeOps(legalize_map(TARGET))(_convert(source, **inputs))
     machine = relax.VirtualMachine(tvm.compile(module, TARGET), tvm.cpu())
     arguments = [tvm.runtime.tensor(inputs[spec.name]) for spec in load_graph(source).inputs]
     return [output.numpy() for output in machine["main"](*arguments)]

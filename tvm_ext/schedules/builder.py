@@ -80,7 +80,7 @@ class Builder:
     def constant(self, node: Value) -> ir.Expr:
         """Zeros, infinities and NaN are held, out of the simplifier's reach."""
         if node.dtype == "uint64" and node.detail >= 2**63:
-            return self.hold(tirx.reinterpret("uint64", integer(node.detail - 2**64)))
+            return self.hold(tirx.Cast("uint64", self.hold(integer(node.detail - 2**64))))
         if not is_float(node.dtype):
             return tirx.IntImm(node.dtype, node.detail)
         literal = tirx.FloatImm(node.dtype, node.detail)
