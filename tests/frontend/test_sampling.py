@@ -84,3 +84,15 @@ def test_a_seed_repeats_across_models_and_every_run_is_new():
         assert (ours["free"] != theirs["free"]).mean() > 0.9
     for name in first[0]:
         assert (first[0][name] != first[1][name]).mean() > 0.9
+
+
+def test_each_iteration_of_a_loop_draws_anew():
+    text = """g (int64 n) => (float[?,64] all) {
+        all = Loop(n, "") <body = step (int64 i, bool go) => (bool more, float[64] noise) {
+            more = Identity(go)
+            noise = RandomUniform<shape = [64], seed = 3.0>()
+        }>
+    }"""
+    noise = tvm_ext.compile(parse(text), DEVICE).run({"n": 3})["all"]
+    assert noise.shape == (3, 64)
+    assert len(np.unique(noise)) > 180
