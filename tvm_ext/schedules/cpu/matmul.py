@@ -23,7 +23,7 @@ from tvm_ext.schedules.cpu.caches import prefetch
 from tvm_ext.schedules.cpu.context import Context
 from tvm_ext.schedules.cpu.machine import CACHE_LINE, Machine
 from tvm_ext.schedules.cpu.sweeps import emit_sweep
-from tvm_ext.schedules.cpu.tasks import Block, Member, within, work_of
+from tvm_ext.schedules.cpu.tasks import Block, Member, fitted_block, within, work_of
 from tvm_ext.schedules.cpu.vectors import emit_stores
 from tvm_ext.schedules.packing import Packed
 from tvm_ext.schedules.plan import Plan
@@ -35,6 +35,8 @@ _LOWEST_TAIL = 2
 """Rows in the last tile of an unknown number. A tile of one row would wait just as long."""
 _HIGHEST_TAIL = 4
 _STEPS_AHEAD = 16
+_RUN = 512
+"""Products that are summed in a register. The error of a longer sum would grow with its length."""
 _ROWS_PER_TASK = 192
 _FMA_LATENCY = 4
 _PER_CYCLE = 2
@@ -207,14 +209,23 @@ class _Matmul:
             ]
             emit_stores(builder, self._machine, stores, [lane])
 
-        with builder.loop(tiles), ExitStack() as depth:
+        zeros, run = [const(0, self._dtype)] * len(slots), self._run()
+        outside = self._depth[: self._depth.index(run.axis)] if run else ()
+        narrow = within([run] if run else [])
+        with builder.loop(tiles), ExitStack() as runs, ExitStack() as depth:
             scalars = [self._scalar(builder, first + row, overhangs) for row in range(rows)]
-            products = [(scalar, panel) for scalar in scalars for panel in panels]
+            products = [(narrow(x), narrow(panel)) for x in scalars for panel in panels]
+            if run:
+                write(self._totals, first * self._width, zeros)
+                for axis in (*outside, run.outer):
+                    runs.enter_context(builder.loop(axis))
+                run.bind_length(builder)
             builder.allocate_registers(registers)
-            write(registers, ZERO, [const(0, self._dtype)] * len(slots))
-            for axis in self._depth:
+            write(registers, ZERO, zeros)
+            for axis in narrow.loops(self._depth[len(outside) :]):
                 depth.enter_context(builder.loop(axis))
-            self._prefetch(builder, tiles, is_tail=overhangs and rows < self._roles.rows)
+            step = narrow.index(row_major(self._depth))
+            self._prefetch(builder, tiles, step, is_tail=overhangs and rows < self._roles.rows)
             totals = [load(registers, at) for at in slots]
             write(
                 registers,
@@ -222,7 +233,22 @@ class _Matmul:
                 [apply("fma", *x, y) for x, y in zip(products, totals, strict=True)],
             )
             depth.close()
+            if run:
+                earlier = (load(self._totals, first * self._width + at) for at in slots)
+                totals = [apply("add", *pair) for pair in zip(earlier, totals, strict=True)]
             write(self._totals, first * self._width, totals)
+
+    def _run(self) -> Block | None:
+        """Cuts a long float32 sum into runs, along the innermost axis that makes it long."""
+        inner = 1
+        for axis in reversed(self._depth if self._dtype == "float32" else ()):
+            extent, size = axis.extent.constant, max(1, _RUN // inner)
+            if extent is None:
+                return Block(axis, size)
+            if extent * inner > 2 * _RUN:
+                return fitted_block(axis, size) or Block(axis, size)
+            inner *= extent
+        return None
 
     def _scalar(self, builder: Builder, row: Index, overhangs: bool) -> Value:
         height = self._rows.inner.extent
@@ -232,7 +258,7 @@ class _Matmul:
             row = last.index
         return Rewriter({self._rows.inner: row})(self._narrow(self._roles.scalar))
 
-    def _prefetch(self, builder: Builder, tiles: Axis, is_tail: bool) -> None:
+    def _prefetch(self, builder: Builder, tiles: Axis, step: Index, is_tail: bool) -> None:
         """Spread the fetching of the next panel over this one's tiles, which reread the cache.
 
         A tail may be the only tile, so it fetches what it is about to read.
@@ -246,11 +272,11 @@ class _Matmul:
             [Rewriter(dict.fromkeys([self._column, *self._depth], ZERO))(self._panel)]
         )
         if is_tail:
-            ahead = (row_major(self._depth) + _STEPS_AHEAD) * width
+            ahead = (step + _STEPS_AHEAD) * width
             offsets = range(0, width, line)
         else:
             share = self._share(builder, tiles.extent, line)
-            ahead = depth * width + (tiles.position * depth + row_major(self._depth)) * share
+            ahead = depth * width + (tiles.position * depth + step) * share
             offsets = range(0, share.constant or 1, line)
         for offset in offsets:
             prefetch(builder, tensor, current.index + ahead + offset)
