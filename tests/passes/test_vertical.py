@@ -5,7 +5,7 @@ import pytest
 import tvm
 from tvm import relax, te, topi
 
-from support import const, declined, emit, launches, module, normal
+from support import const, declined, emit, evaluate, launches, module, normal
 from tvm_ext import passes
 
 op = relax.op
@@ -131,3 +131,13 @@ def test_a_pass_changes_no_module_that_it_is_given(name):
         before = mod.script()
         assert relax.analysis.check_well_formed(getattr(passes, name)()(mod))
         assert mod.script() == before
+
+
+def test_a_tensor_that_is_indexed_by_its_own_values():
+    def body(x):
+        order = emit(relax.op.abs(x))
+        return relax.op.take(order, order, 0, mode="clip")
+
+    x = np.int64([-2, 0, -3, 1])
+    [got] = evaluate(body, x)
+    np.testing.assert_array_equal(got, np.abs(x)[np.abs(x)])

@@ -217,6 +217,8 @@ def _inline(stage: Stage, nest: Nest, stages: Sequence[Stage]) -> Nest:
     if stage.store.value.reductions and any(node.index.strides is None for node in uses):
         raise _Declined("its reader gathers from it")
     inlined = Rewriter(known={node: _body(stage, node.index) for node in uses}).nest(nest)
+    if any(node.detail is stage.tensor for node in nests.loads(inlined)):
+        raise _Declined("its reader finds a position in it by its own values")
     refined = refine(inlined)
     if len(refined) > max(len(nest), MAX_PIECES // 8):
         raise _Declined("it would cut its reader's loops into too many pieces")
