@@ -15,7 +15,12 @@ def schedule(function: tirx.PrimFunc) -> tirx.PrimFunc:
         function.body, s_tir.SBlockRealize
     ):
         function = _parallelised(function)
-    return _unaligned(function)
+    return _unaligned(tvm_ffi.structural_map(function, (tirx.AttrStmt, _without_scope_pragma)))
+
+
+def _without_scope_pragma(attribute: tirx.AttrStmt) -> tirx.Stmt:
+    # TOPI's scatters have one, of which LLVM's code generator would warn.
+    return attribute.body if attribute.attr_key == "pragma_scope" else attribute
 
 
 def _parallelised(function: tirx.PrimFunc) -> tirx.PrimFunc:
