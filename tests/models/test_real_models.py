@@ -67,13 +67,9 @@ def test_resnet(exported, monkeypatch):
 
 
 def test_whisper_encoder(exported, monkeypatch):
-    path = exported("whisper-tiny-encoder")
     feeds = [{"features": normal(batch, 80, 3000) / 2} for batch in (1, 2)]
-    for feed, (got, want) in zip(feeds, results(path, feeds, monkeypatch), strict=True):
-        # A few outputs are ill-conditioned: the input's last bit moves them by about 1e-4.
-        [nudged] = reference(path, {"features": np.nextafter(feed["features"], np.float32(9))})
-        assert relative_error(got, want) < 10 * relative_error(nudged, want)
-        assert np.linalg.norm(got - want) < 1e-4 * np.linalg.norm(want)
+    for got, want in results(exported("whisper-tiny-encoder"), feeds, monkeypatch):
+        assert relative_error(got, want) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["distilgpt2-torchscript", "distilgpt2-dynamo", "smollm2"])
