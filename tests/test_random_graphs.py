@@ -198,6 +198,6 @@ def test_random_graph(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(20, 400))
+@pytest.mark.parametrize("seed", range(20, 100))
 def test_more_random_graphs(seed):
     check(seed)

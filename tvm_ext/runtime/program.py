@@ -1,4 +1,4 @@
-"""A model compiled for one set of shapes."""
+"""A compiled graph, and the VMs that run it."""
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
