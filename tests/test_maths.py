@@ -79,7 +79,23 @@ def test_softmax_reaches_the_subnormals():
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_other_functions_come_from_libm(dtype):
-    names = "sin cos tan asin acos atan sinh cosh asinh acosh atanh sqrt floor ceil round".split()
+    names = [
+        "sin",
+        "cos",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "sinh",
+        "cosh",
+        "asinh",
+        "acosh",
+        "atanh",
+        "sqrt",
+        "floor",
+        "ceil",
+        "round",
+    ]
     names += ["exp", "log", "tanh", "abs", "negative", "sign"]
     x = np.concatenate([SPECIAL, np.array([0.3, -0.7, 2.5, -3.5, 1e-8, 80, -1e20], "f4")])
     x = x.astype(dtype)
