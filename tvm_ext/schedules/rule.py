@@ -2,6 +2,9 @@
 
 from tvm import tirx
 
+from tvm_ext.kernel import nests
+from tvm_ext.kernel.values import Value, item_size
+
 RULE = "tvm_ext.rule"
 RANGE = "tvm_ext.range"
 """The function attributes that name the rules of a kernel, and give its launch range."""
@@ -20,3 +23,14 @@ def declined(function: tirx.PrimFunc) -> list[str]:
 def with_declined(function: tirx.PrimFunc, reasons: list[str]) -> tirx.PrimFunc:
     every = list(dict.fromkeys(declined(function) + reasons))
     return function.with_attr(DECLINED, every) if every else function
+
+
+def tileable_dot(nest: nests.Nest) -> Value:
+    """The nest's sum of products, if a matmul rule can take it."""
+    dots = [node for node in nests.reductions(nest) if node.detail.is_dot]
+    if not dots:
+        raise Declined("there is no sum of products")
+    [dot] = dots
+    if dot.args[0].op != "mul" or item_size(dot.dtype) < 4:
+        raise Declined(f"it has no register tile for these {dot.dtype} products")
+    return dot

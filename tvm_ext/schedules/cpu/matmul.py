@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tvm_ext.geometry.index import ZERO, Axis, Index, ceildiv, row_major, volume
-from tvm_ext.kernel import costs, nests
+from tvm_ext.kernel import costs
 from tvm_ext.kernel.nests import Nest, Rewriter, Store, outermost_first
 from tvm_ext.kernel.symbols import capacity, integer
 from tvm_ext.kernel.values import Tensor, Value, apply, const, item_size, load, loads
@@ -27,7 +27,7 @@ from tvm_ext.schedules.cpu.tasks import Block, Member, fitted_block, within, wor
 from tvm_ext.schedules.cpu.vectors import emit_stores
 from tvm_ext.schedules.packing import Packed
 from tvm_ext.schedules.plan import Plan
-from tvm_ext.schedules.rule import Declined
+from tvm_ext.schedules.rule import Declined, tileable_dot
 from tvm_ext.schedules.statistics import scratch_store
 
 _MAX_ROWS = 8
@@ -56,12 +56,7 @@ class _Roles:
 
 
 def schedule(nest: Nest, context: Context) -> Plan[Member]:
-    dots = [node for node in nests.reductions(nest) if node.detail.is_dot]
-    if not dots:
-        raise Declined("there is no sum of products")
-    [dot] = dots
-    if dot.args[0].op != "mul" or item_size(dot.dtype) < 4:
-        raise Declined(f"it has no register tile for these {dot.dtype} products")
+    dot = tileable_dot(nest)
     left, right = dot.args[0].args
     options = [_roles(nest, dot, *pair, context.machine) for pair in ((right, left), (left, right))]
     roles = min(filter(None, options), key=lambda roles: roles.cycles, default=None)

@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from tvm import ir
 
 from tvm_ext.geometry.index import Axis, Index, ceildiv, volume
-from tvm_ext.kernel import nests
 from tvm_ext.kernel.nests import Nest, Rewriter, Store
 from tvm_ext.kernel.values import Value, apply, cast, const, item_size, load, loads
 from tvm_ext.schedules.cuda import tensor_cores
@@ -24,7 +23,7 @@ from tvm_ext.schedules.cuda.launch import FULL_DEVICE, THREADS, Member, Position
 from tvm_ext.schedules.cuda.spread import Share, Spread, both, divides, fastest_last
 from tvm_ext.schedules.cuda.thread import ACCESS_BYTES, Accumulators, Thread, element
 from tvm_ext.schedules.plan import Context, Plan
-from tvm_ext.schedules.rule import Declined
+from tvm_ext.schedules.rule import Declined, tileable_dot
 
 _SIDE = 16
 """Threads along each side of a tile."""
@@ -41,12 +40,7 @@ class _Operand:
 
 
 def schedule(nest: Nest, context: Context[Member]) -> Plan[Member]:
-    dots = [node for node in nests.reductions(nest) if node.detail.is_dot]
-    if not dots:
-        raise Declined("there is no sum of products")
-    [dot] = dots
-    if dot.args[0].op != "mul" or item_size(dot.dtype) < 4:
-        raise Declined(f"it has no register tile for these {dot.dtype} products")
+    dot = tileable_dot(nest)
     order = fastest_last(nest[0].axes, [nest[0].loaded])
     x, y = dot.args[0].args
     left, right = (
