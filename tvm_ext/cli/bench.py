@@ -8,7 +8,15 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tvm_ext.cli.display import counted, format_time, note, progress, say, show_table
+from tvm_ext.cli.display import (
+    counted,
+    format_time,
+    note,
+    note_if_emulated,
+    progress,
+    say,
+    show_table,
+)
 from tvm_ext.cli.first_run import Arrays, compile_and_run
 from tvm_ext.cli.measure import largest_difference, median_times
 from tvm_ext.runtime.threads import physical_cores
@@ -48,6 +56,7 @@ def bench_model(
     heading = f"median on {counted(threads, 'thread')}"
     rows = [(name, format_time(seconds)) for name, seconds in times.items()]
     show_table(("engine", heading), rows, numeric=[heading])
+    note_if_emulated(target)
     if PEER in times:
         differences = map(largest_difference, first.outputs.values(), expected)
         difference, name = max(zip(differences, first.outputs, strict=True))

@@ -6,7 +6,15 @@ import numpy as np
 import onnx
 
 import tvm_ext
-from tvm_ext.cli.display import counted, format_shape, format_time, progress, say, show_table
+from tvm_ext.cli.display import (
+    counted,
+    format_shape,
+    format_time,
+    note_if_emulated,
+    progress,
+    say,
+    show_table,
+)
 from tvm_ext.cli.measure import largest_difference, median_times
 from tvm_ext.cli.startup import import_tvm_without_torch
 from tvm_ext.errors import Error
@@ -78,3 +86,4 @@ def show_demo(target: str, threads: int | None) -> None:
         raise Error(f"the demo's result differs from NumPy's by {difference:.3g}")
     say(f"Agrees with NumPy: the largest difference is {difference:.1e}")
     say(f"One run takes {format_time(times['demo'])}")
+    note_if_emulated(target)

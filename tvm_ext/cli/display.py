@@ -11,6 +11,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from tvm_ext.runtime.toolkit import is_emulated
+
 
 def say(text: str = "") -> None:
     print(_printable(text, sys.stdout.encoding))
@@ -64,3 +66,8 @@ def _printable(text: str, encoding: str | None) -> str:
     visible = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
     encoding = encoding or "utf-8"
     return visible.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def note_if_emulated(target: str) -> None:
+    if "cuda" in target and is_emulated():
+        say("This time is the emulator's, on the CPU, and says nothing of a GPU")

@@ -41,7 +41,7 @@ def compile_and_run(
         import_tvm_without_torch()
         start = time.perf_counter()
         # Left unpinned, the model still names its dimensions, so one --shape can size several
-        # inputs. The first run pins them.
+        # inputs.
         model = tvm_ext.compile(path, target=target, threads=threads)
         if not input_arguments:
             inputs = random_inputs(model.inputs, shapes)
