@@ -12,6 +12,7 @@ from tvm_ext.schedules.cpu.machine import CACHE_LINE
 from tvm_ext.schedules.cpu.tasks import Block, work_of
 
 _BEYOND_SECOND_CACHE = 1 << 20
+_ROWS_AHEAD = 2
 _WORTH_SHARING = 4
 """Instructions that stores have in common, from which they stay in one sweep."""
 
@@ -36,12 +37,12 @@ def _prefetches(
     ahead: list[list[Value]] = [[] for _ in sweeps]
     if not tasks:
         return ahead
-    following = Rewriter({tasks[-1]: tasks[-1].index + 1})
     reduces = any(store.value.op == "reduce" for sweep in sweeps for store in sweep)
     busiest = sweeps.index(max(sweeps, key=work_of))
     for position, sweep in enumerate(sweeps):
         host = busiest if reduces else position
         written = [store.loaded for store in sweep if store.tensor not in streamed]
+        following = _following(tasks[-1], () if reduces else sweep[0].axes)
         needed = [*map(following, nests.loads(sweep))]
         needed += written if position > host else map(following, written)
         for node in filter(_is_far, needed):
@@ -49,6 +50,13 @@ def _prefetches(
             if fits and not _is_beside(node, itertools.chain(*ahead)):
                 ahead[host].append(node)
     return ahead
+
+
+def _following(task: Axis, loops: Sequence[Axis]) -> Rewriter:
+    if len(loops) > 1 and loops[-1].extent.constant is None:
+        # With rows of unknown length, the next task may be too far ahead to stay in cache.
+        return Rewriter({loops[-2]: loops[-2].index + _ROWS_AHEAD})
+    return Rewriter({task: task.index + 1})
 
 
 def _can_stream(store: Store, streamed: Mapping[Tensor, Stream]) -> bool:
