@@ -8,7 +8,7 @@ from benchmarks.engines import Prepared
 # OpenVINO reports usage through this package, and does without if it cannot be imported.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
-import openvino
+import openvino  # noqa: E402
 
 
 def prepare(case: Case, threads: int) -> Prepared:
