@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-import tvm
 from tvm.target import Target, codegen
 
 from tvm_ext.errors import Error, first_line
@@ -12,7 +11,6 @@ from tvm_ext.runtime import nvcc
 
 TargetLike: TypeAlias = str | Mapping[str, Any] | Target
 
-_DEFAULT_ARCHITECTURE = "sm_80"
 # LLVM's features include tuning hints; these are the instruction sets that our kernels can use.
 _INSTRUCTIONS = re.compile(r"(avx|s?sse[0-9]|bmi|sve).*|fma4?|f16c|xop|gfni|fullfp16|dotprod")
 
@@ -25,7 +23,7 @@ def resolve_target(target: TargetLike) -> Target:
     if isinstance(options, Mapping):
         options = dict(options)
         if options.get("kind") == "cuda" and "arch" not in options:
-            options["arch"] = _gpu_architecture() or _DEFAULT_ARCHITECTURE
+            options["arch"] = nvcc.device_arch()
     try:
         resolved = Target(options)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -37,12 +35,6 @@ def resolve_target(target: TargetLike) -> Target:
 
 def is_cpu(target: Target) -> bool:
     return target.kind.name == "llvm"
-
-
-def _gpu_architecture() -> str | None:
-    nvcc.load_runtime()
-    gpu = tvm.cuda()
-    return "sm_" + gpu.compute_version.replace(".", "") if gpu.exist else None
 
 
 def missing_here(target: Target) -> str | None:

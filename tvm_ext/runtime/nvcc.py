@@ -123,6 +123,12 @@ def _current_arch() -> str:
     target = tvm.target.Target.current(allow_none=True)
     if target is not None and target.kind.name == "cuda" and "arch" in target.attrs:
         return str(target.attrs["arch"])
+    return device_arch()
+
+
+def device_arch() -> str:
+    """The architecture of the GPU present, or else a common one."""
+    load_runtime()
     device = tvm.cuda()
     return f"sm_{device.compute_version.replace('.', '')}" if device.exist else _DEFAULT_ARCH
 

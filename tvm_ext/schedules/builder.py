@@ -1,7 +1,7 @@
 """Collects the TIR statements of a kernel."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -10,7 +10,7 @@ from tvm import ir, tirx
 from tvm_ext.geometry.index import Atom, Axis, Index
 from tvm_ext.kernel.storage import stored_dtype
 from tvm_ext.kernel.symbols import integer, to_tir
-from tvm_ext.kernel.values import Tensor, Value, is_float, item_size
+from tvm_ext.kernel.values import Lookup, Tensor, Value, is_float, item_size
 from tvm_ext.kernel.write import declare
 
 _REGISTERS_PER_BUFFER = 1024
@@ -41,8 +41,15 @@ class Builder:
     def emit(self, statement: tirx.Stmt) -> None:
         self._scopes[-1].statements.append(statement)
 
-    def index(self, index: Index) -> ir.Expr:
-        return to_tir(index, self.variables.__getitem__)
+    def index(self, index: Index, evaluate: Callable[[Value], ir.Expr] | None = None) -> ir.Expr:
+        """`evaluate` gives the values that the index looks up, if it has any."""
+
+        def variable(atom: Atom) -> ir.Expr:
+            if evaluate and isinstance(atom, Lookup):
+                return evaluate(atom.value).astype("int64")
+            return self.variables[atom]
+
+        return to_tir(index, variable)
 
     def bind(self, axis: Axis, value: ir.Expr) -> Index:
         """Give an axis a value in place of a loop, and return its position."""

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 from tvm import ir, tirx
 
-from tvm_ext.geometry.index import ZERO, Atom, Axis, Index, volume
+from tvm_ext.geometry.index import ZERO, Axis, Index, volume
 from tvm_ext.geometry.regions import Level, Region
 from tvm_ext.kernel import nests
 from tvm_ext.kernel.nests import Rewriter, Store
-from tvm_ext.kernel.symbols import Symbol, integer, to_tir
-from tvm_ext.kernel.values import Lookup, Tensor, Value, item_size, walk
+from tvm_ext.kernel.symbols import Symbol, integer
+from tvm_ext.kernel.values import Tensor, Value, item_size, walk
 from tvm_ext.schedules.builder import Builder
 from tvm_ext.schedules.cpu import caches, primitives
 from tvm_ext.schedules.cpu.machine import Machine
@@ -109,12 +109,7 @@ class _Tile:
         return self._builder.hold(result)
 
     def _scalar(self, index: Index) -> ir.Expr:
-        def variable(atom: Atom) -> ir.Expr:
-            if isinstance(atom, Lookup):
-                return self.evaluate(atom.value).astype("int64")
-            return self._builder.variables[atom]
-
-        return to_tir(index, variable)
+        return self._builder.index(index, self.evaluate)
 
     def _at(self, index: Index, position: Sequence[int]) -> Index:
         """`index` in one lane."""

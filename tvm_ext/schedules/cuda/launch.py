@@ -13,7 +13,6 @@ from tvm_ext.geometry.ndrange import NDRange, side_by_side
 from tvm_ext.kernel.values import Tensor
 from tvm_ext.schedules.cuda.builder import Builder
 
-WARP = 32
 THREADS = 256
 """In every block of a member that has barriers, so that no guard has to cover one."""
 FULL_DEVICE = 128

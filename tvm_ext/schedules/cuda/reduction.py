@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from tvm import ir
 
+from tvm_ext.geometry.dimensions import WARP
 from tvm_ext.geometry.index import Axis, ceildiv, volume
 from tvm_ext.kernel import nests, values
 from tvm_ext.kernel.nests import Nest, Rewriter, Store
@@ -16,7 +17,7 @@ from tvm_ext.kernel.values import Value, apply, cast
 from tvm_ext.schedules import statistics
 from tvm_ext.schedules.clusters import shared_axes
 from tvm_ext.schedules.cuda.builder import Builder
-from tvm_ext.schedules.cuda.launch import FULL_DEVICE, THREADS, WARP, Member, Position
+from tvm_ext.schedules.cuda.launch import FULL_DEVICE, THREADS, Member, Position
 from tvm_ext.schedules.cuda.spread import (
     Share,
     Spread,

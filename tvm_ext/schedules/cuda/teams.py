@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from tvm import ir, tirx
 
+from tvm_ext.geometry.dimensions import WARP
 from tvm_ext.kernel.storage import stored_dtype
 from tvm_ext.kernel.values import Value, apply, cast
-from tvm_ext.schedules.cuda.launch import THREADS, WARP, Position
+from tvm_ext.schedules.cuda.launch import THREADS, Position
 from tvm_ext.schedules.cuda.thread import Thread
 
 _ALL_LANES = 0xFFFFFFFF

@@ -4,8 +4,9 @@ from contextlib import AbstractContextManager
 
 from tvm import ir, tirx
 
+from tvm_ext.geometry.dimensions import WARP
 from tvm_ext.schedules.cuda.builder import Builder
-from tvm_ext.schedules.cuda.launch import WARP, Position
+from tvm_ext.schedules.cuda.launch import Position
 
 DEPTH = 32
 _SIDE = 16

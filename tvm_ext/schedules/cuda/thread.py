@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from tvm import ir, tirx
 
-from tvm_ext.geometry.index import Atom, Index
+from tvm_ext.geometry.index import Index
 from tvm_ext.kernel.nests import Rewriter, Store
 from tvm_ext.kernel.storage import stored_dtype
-from tvm_ext.kernel.symbols import integer, to_tir
-from tvm_ext.kernel.values import Lookup, Tensor, Value, item_size, load, walk
+from tvm_ext.kernel.symbols import integer
+from tvm_ext.kernel.values import Tensor, Value, item_size, load, walk
 from tvm_ext.schedules.cuda import primitives
 from tvm_ext.schedules.cuda.builder import Builder
 
@@ -91,12 +91,7 @@ class Thread:
         return self.builder.hold(primitives.instruction(node, operands))
 
     def _index(self, index: Index) -> ir.Expr:
-        def variable(atom: Atom) -> ir.Expr:
-            if isinstance(atom, Lookup):
-                return self._value(atom.value).astype("int64")
-            return self.builder.variables[atom]
-
-        return to_tir(index, variable)
+        return self.builder.index(index, self._value)
 
 
 class Accumulators:

@@ -9,11 +9,12 @@ from collections import Counter
 
 from tvm import ir, tirx
 
+from tvm_ext.geometry.dimensions import WARP
 from tvm_ext.geometry.index import Axis, Index, ceildiv
 from tvm_ext.kernel.nests import Nest, Rewriter, Store
 from tvm_ext.kernel.values import Value, load
 from tvm_ext.schedules.cuda.builder import Builder
-from tvm_ext.schedules.cuda.launch import THREADS, WARP, Member, Position
+from tvm_ext.schedules.cuda.launch import THREADS, Member, Position
 from tvm_ext.schedules.cuda.spread import SHORT, Spread, both, divides, fastest_last, large_accesses
 from tvm_ext.schedules.cuda.thread import Thread, element
 
